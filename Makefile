@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
 
-.PHONY: lab test test-slow check bench notebooks screenshot
+.PHONY: lab test test-slow test-gpu check bench notebooks screenshot
 
 lab: .venv/.lab
 	$(BIN)/jupyter lab --allow-root --LabApp.default_url=/lab/tree/notebooks/01_quickstart.ipynb $(LAB_FLAGS)
@@ -12,9 +12,14 @@ test: .venv/.test
 	$(PYTEST) -m "not slow"
 	OMP_NUM_THREADS=1 $(BIN)/python -m nbtrain.testing -n 2 --dist loadscope notebooks
 
-SIDES := coqui-fork coqui-original models ipykernel6
+SIDES := colab coqui-fork coqui-original coqui-tts ipykernel6 models pretrained
 test-slow: .venv/.test .venv/.browser $(SIDES:%=.side/%/.ready)
 	$(PYTEST) -m slow -rs
+
+# The accelerator tests on a real one. It needs a build of torch that has one: make test-gpu GPU_PYTHON=python3
+GPU_PYTHON ?= $(BIN)/python
+test-gpu:
+	NBTRAIN_REAL_ACCELERATOR=1 PYTHONPATH=. $(GPU_PYTHON) -m pytest -m accelerator -rs
 
 check: .venv/.test
 	$(BIN)/ruff check .
@@ -47,4 +52,5 @@ $(BIN)/python:
 	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
 		> "$$(echo .side/$*/lib/*/site-packages)/main.pth"
 	.side/$*/bin/python -m pip install --quiet --constraint constraints.txt --requirement $<
+	rm -f .side/$*/lib/*/site-packages/torchaudio/lib/*.so  # built for CUDA, and not needed
 	touch $@

@@ -1,6 +1,7 @@
 """The exceptions that nbtrain raises, and the wording that they share."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -58,22 +59,51 @@ class TrainingInterrupted(KeyboardInterrupt):
         return [f"TrainingInterrupted: {self}"]
 
 
-def nearest(name: str, valid: Iterable[str], cutoff: float = 0.5) -> str | None:
-    """The valid name most like `name`, if one is close enough."""
+def nearest(name: str, valid: Iterable[str], cutoff: float = 0.75) -> str | None:
+    """The valid name that `name` is a misspelling of, if there is one."""
     matches = difflib.get_close_matches(name, list(valid), n=1, cutoff=cutoff)
     return matches[0] if matches else None
 
 
-_SYNONYMS = {"learning_rate": "lr", "seed": "training_seed", "max_epochs": "epochs", "output_dir": "output_path"}
+def words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z0-9]+", name.lower()))
+
+
+def suggestion(name: str, valid: Iterable[str]) -> str:
+    """A question that names the valid name that was probably meant, or "" when none is near."""
+    names = sorted(valid)
+    guess = next((ours for ours, others in _SYNONYMS.items() if name in others and ours in names), None)
+    longer = [other for other in names if words(name) and words(name) <= words(other)]
+    guess = guess or nearest(name, names) or (longer[0] if len(longer) == 1 else None)
+    return f" Did you mean {guess!r}?" if guess else ""
+
+
+# What other trainers call our settings and arguments.
+_SYNONYMS = {
+    "lr": ("learning_rate",),
+    "training_seed": ("seed",),
+    "epochs": ("max_epochs", "num_epochs", "n_epochs", "num_train_epochs"),
+    "output_path": ("output_dir", "default_root_dir"),
+    "batch_size": ("per_device_train_batch_size",),
+    "eval_batch_size": ("per_device_eval_batch_size",),
+    "grad_accum_steps": ("gradient_accumulation_steps", "accumulate_grad_batches"),
+    "grad_clip": ("max_grad_norm", "gradient_clip_val"),
+    "drop_last": ("dataloader_drop_last",),
+    "save_n_checkpoints": ("save_total_limit",),
+    "precision": ("bf16", "fp16"),
+    "loss": ("criterion", "loss_fn", "loss_func"),
+    "metrics": ("compute_metrics",),
+    "collate_fn": ("data_collator",),
+    "train_data": ("train_dataset", "train_loader", "train_samples"),
+    "eval_data": ("eval_dataset", "eval_loader", "eval_samples", "valid_data", "val_data"),
+}
 
 
 def unknown(kind: str, name: object, valid: Iterable[str]) -> ConfigError:
     """The error for a name that is not among `valid`."""
     names = sorted(valid)
-    synonym = _SYNONYMS.get(str(name))
-    guess = synonym if synonym in names else nearest(str(name), names)
-    hint = f" Did you mean {guess!r}?" if guess else ""
-    listing = f" Valid names: {', '.join(names)}." if names and (not guess or len(names) <= 12) else ""
+    hint = suggestion(str(name), names)
+    listing = f" Valid names: {', '.join(names)}." if names and (not hint or len(names) <= 12) else ""
     return ConfigError(f"Unknown {kind} {name!r}.{hint}{listing}")
 
 

@@ -10,7 +10,7 @@ from typing import Any, overload
 import numpy as np
 import torch
 
-from nbtrain._errors import nearest
+from nbtrain._errors import suggestion
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class History(Mapping[str, Series]):
         """Write a row for each step and a column for each key, at full precision; empty where nothing was recorded."""
         steps, columns = self._table()
         cells = [np.where(recorded, values.astype(object), "") for values, recorded in columns.values()]
-        with open(path, "w", newline="", encoding="utf-8") as file:
+        with open(os.path.expanduser(path), "w", newline="", encoding="utf-8") as file:
             writer = csv.writer(file)
             # Keys begin with a prefix of ours, so a spreadsheet never takes a user's name for a formula.
             writer.writerow(["step", *columns])
@@ -135,8 +135,7 @@ class History(Mapping[str, Series]):
         if key not in self._series:
             if key in ("train/loss", "eval/loss", "lr", "grad_norm"):  # nothing recorded yet
                 return array("I"), array("d")
-            guess = nearest(str(key), self._series)
-            hint = f" Did you mean {guess!r}?" if guess else ""
+            hint = suggestion(str(key), self._series)
             raise KeyError(f"The history has no {key!r}.{hint} It has: {', '.join(self._series) or 'nothing yet'}.")
         return self._series[key]
 

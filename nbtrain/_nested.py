@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import types
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
+TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 _IMMUTABLE = frozenset({int, float, bool, str, type(None)})
 
 
@@ -18,23 +20,54 @@ def map_tensors(function: Callable[[Any], Any], value: Any, leaves: Any = torch.
     """`value` rebuilt with `function` applied to each tensor. The containers keep their types."""
     if isinstance(value, leaves):
         return function(value)
+    if isinstance(value, PackedSequence):  # its batch sizes must stay on the CPU
+        return value._replace(data=(data := function(value.data))).to(data.device)
+    return map_children(lambda item: map_tensors(function, item, leaves), value)
+
+
+def map_children(function: Callable[[Any], Any], value: Any) -> Any:
+    """A container rebuilt with `function` applied to each item. Anything else is returned as it is."""
     if isinstance(value, list | tuple):
-        if isinstance(value, PackedSequence):  # its batch sizes must stay on the CPU
-            return value._replace(data=(data := function(value.data))).to(data.device)
-        items = [map_tensors(function, item, leaves) for item in value]
+        items = list(map(function, value))
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, Mapping):
         # Filling a copy also reaches the attributes that Hugging Face and pythae outputs keep beside their keys.
         result = copy.copy(value) if isinstance(value, MutableMapping) else {}
         for key, item in value.items():
-            result[key] = map_tensors(function, item, leaves)
+            result[key] = function(item)
         return result
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         duplicate = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(duplicate, field.name, map_tensors(function, getattr(value, field.name), leaves))
+            object.__setattr__(duplicate, field.name, function(getattr(value, field.name)))
         return duplicate
     return value
+
+
+def map_outputs(function: Callable[[Any], Any], value: Any) -> Any:
+    """As `map_tensors`, and also inside objects that hold tensors, such as a distribution."""
+    if type(value) is torch.Tensor:
+        return function(value)
+
+    def visit(item: Any, depth: int = 0) -> Any:
+        if isinstance(item, torch.Tensor):
+            return function(item)
+        if isinstance(item, PackedSequence):
+            return map_tensors(function, item)
+        if isinstance(item, list | tuple | Mapping) or dataclasses.is_dataclass(item):
+            return map_children(lambda child: visit(child, depth), item)
+        attributes = getattr(item, "__dict__", {})
+        if depth > 2 or callable(item) or not any(map(_may_hold_tensors, attributes.values())):
+            return item
+        duplicate = copy.copy(item)
+        vars(duplicate).update({name: visit(child, depth + 1) for name, child in attributes.items()})
+        return duplicate
+
+    return visit(value)
+
+
+def _may_hold_tensors(value: Any) -> bool:
+    return isinstance(value, torch.distributions.Distribution) or any(map(torch.is_tensor, tensors_in(value)))
 
 
 def tensors_in(value: Any) -> Iterator[Any]:
@@ -49,21 +82,6 @@ def tensors_in(value: Any) -> Iterator[Any]:
         yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
 
 
-def joined(batches: list[Any]) -> Any:
-    """The outputs of several batches as one. Tensors that cannot be concatenated stay a list, one for each batch."""
-    first = batches[0]
-    if isinstance(first, torch.Tensor):
-        if first.dim() and all(batch.shape[1:] == first.shape[1:] for batch in batches):
-            return torch.cat(batches)
-        return batches if first.dim() else torch.stack(batches)
-    if isinstance(first, Mapping):
-        return {key: joined([batch[key] for batch in batches]) for key in first}
-    if isinstance(first, list | tuple) and any(True for _ in tensors_in(first)):
-        items = [joined(list(column)) for column in zip(*batches, strict=False)]
-        return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
-    return [item for batch in batches for item in batch] if isinstance(first, list) else batches
-
-
 def frozen(state: Any, *, on_cpu: bool = True) -> Any:
     """A copy of nested state that shares nothing with it, with its tensors on the CPU unless told otherwise."""
     return _copied(state, {}, on_cpu)
@@ -74,10 +92,12 @@ def _copied(value: Any, copies: dict[Any, torch.Tensor], on_cpu: bool) -> Any:
     if kind in _IMMUTABLE:
         return value
     if isinstance(value, torch.Tensor):
-        is_dense = value.layout is torch.strided
-        memory = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride()) if is_dense else id(value)
+        # A subclass that wraps other tensors, as quantized weights do, has no address of its own to know it by.
+        address = value.data_ptr() if value.layout is torch.strided else 0
+        memory = (value.device, address, value.dtype, value.shape, value.stride()) if address else id(value)
         if memory not in copies:  # tied weights stay tied
-            copies[memory] = value.detach().to("cpu" if on_cpu else value.device, copy=True)
+            leaves_device = on_cpu and not value.is_cpu
+            copies[memory] = value.detach().cpu() if leaves_device else value.detach().clone()
         return copies[memory]
     if kind in (list, tuple):
         return kind([_copied(item, copies, on_cpu) for item in value])
@@ -98,6 +118,23 @@ def unwrap(model: nn.Module) -> nn.Module:
             model = model.get_submodule("_orig_mod")
         else:
             return model
+
+
+def comes_from(value: Any, package: str) -> bool:
+    """Whether a function, or a value's class or one of its bases, is defined in that package."""
+    owners = [value] if isinstance(value, types.FunctionType) else type(value).__mro__
+    return any(str(owner.__module__).partition(".")[0] == package for owner in owners)
+
+
+def rows_of(value: Any, size: int, rows: Any) -> Any:
+    """One row, or a slice of the rows, of a batch of `size` samples or of its outputs."""
+    if isinstance(value, list) and len(value) == size and all(isinstance(item, str) for item in value):
+        return value[rows]
+    if type(value) is dict:
+        return {key: rows_of(item, size, rows) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(rows_of(item, size, rows) for item in value)
+    return map_tensors(lambda tensor: tensor[rows] if tensor.dim() and len(tensor) == size else tensor, value)
 
 
 def sketch(value: Any) -> str:

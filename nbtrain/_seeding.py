@@ -4,7 +4,7 @@ import ctypes
 import functools
 import hashlib
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ def derive(*key: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=4).digest(), "little")
 
 
-def seed_all(stream: int, index: int = 0, device: torch.device = CPU) -> None:
+def seed_all(stream: int, index: int = 0, accelerators: Sequence[torch.device] = ()) -> None:
     """Seed torch, NumPy and `random` for item `index` of a stream.
 
     Checkpoints rely on this mapping: changing it changes how every saved run goes on.
@@ -28,15 +28,22 @@ def seed_all(stream: int, index: int = 0, device: torch.device = CPU) -> None:
     torch.default_generator.manual_seed(value)  # torch.manual_seed is a hundred times slower
     np.random.seed(value ^ 0x5BD1E995)  # same algorithm as torch's, so it must not get the same seed
     random.seed(value)
-    if device is not CPU:
-        _seed_accelerator(value, device)
+    for number, device in enumerate(accelerators):
+        _seed_accelerator(value + (number << 32), device)
 
 
 def _seed_accelerator(value: int, device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(value)
-    elif device.type != "cpu":
-        torch.get_device_module(device).manual_seed(value)
+    module = torch.get_device_module(device)
+    if generators := getattr(module, "default_generators", None):
+        generators[device.index].manual_seed(value)
+    else:
+        module.manual_seed(value)
+
+
+def random_state() -> object:
+    """A value that changes with every draw from the global generators on the CPU."""
+    numpy = np.random.get_state()
+    return torch.get_rng_state().numpy().tobytes(), numpy[1].tobytes(), numpy[2:], random.getstate()  # type: ignore[index]
 
 
 @functools.lru_cache(maxsize=1)
@@ -70,19 +77,18 @@ def _keep_numpy() -> Callable[[], None]:
 class KeptRandomState:
     """A context that leaves every global generator as it found it."""
 
-    def __init__(self, device: torch.device = CPU) -> None:
-        self._device = device
+    def __init__(self, accelerators: Sequence[torch.device] = ()) -> None:
+        self._accelerators = accelerators
 
     def __enter__(self) -> None:
         self._torch = torch.default_generator.get_state()
         self._put_numpy_back = _keep_numpy()
         self._python = random.getstate()
-        if self._device.type != "cpu":
-            self._accelerator = torch.get_device_module(self._device).get_rng_state(self._device)
+        self._others = [torch.get_device_module(device).get_rng_state(device) for device in self._accelerators]
 
     def __exit__(self, *exc_info: object) -> None:
         torch.default_generator.set_state(self._torch)
         self._put_numpy_back()
         random.setstate(self._python)
-        if self._device.type != "cpu":
-            torch.get_device_module(self._device).set_rng_state(self._accelerator, self._device)
+        for device, state in zip(self._accelerators, self._others, strict=True):
+            torch.get_device_module(device).set_rng_state(state, device)

@@ -7,8 +7,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
+from nbtrain._compat import coqui
 from nbtrain._config import TrainerConfig, TrainingArgs
 from nbtrain._debug import range_test, rewinding, worst
 from nbtrain._engine import calls, edits, evaluation, goals, loading, requests, settings, starting
@@ -70,7 +72,7 @@ class Trainer:
             raise ConfigError(f"args must be an nbtrain.TrainingArgs; got {args!r}.")
         args = TrainingArgs() if args is None else args.copy()
         given = Given(train_data, eval_data, loss, optimizer, scheduler, recipe, collate_fn)
-        config, in_code = _settle(config, args, given, settings)
+        config, in_code = _settle(coqui.config_in(model) if config is None else config, args, given, settings)
         self._display = Display()
         self._run = run = Run(self, config, args, given, self._display)
         run.in_code, run.metrics = in_code, Metrics(metrics)
@@ -213,6 +215,11 @@ class Trainer:
     def model(self) -> nn.Module:
         """The model being trained, on its device."""
         return self._run.model
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model is. Make the tensors that you give it there: `torch.randn(16, 2, device=trainer.device)`."""
+        return self._run.device
 
     @property
     def criterion(self) -> Any:

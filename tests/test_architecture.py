@@ -1,4 +1,5 @@
 import ast
+import json
 import re
 import shutil
 import subprocess
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, run_python
+from support import ROOT, run_python, side_python
 
 DISPLAY_PACKAGES = {"ipywidgets", "matplotlib", "PIL", "tqdm", "IPython"}
 
@@ -45,11 +46,15 @@ print(calls, sorted({DISPLAY_PACKAGES} & (set(sys.modules) - before)))
     assert run_python("-c", script) == "[] []\n"
 
 
-@pytest.mark.slow
-def test_the_wheel_runs_the_readme_outside_the_checkout():
+def copy_source():
     shutil.copytree(ROOT / "nbtrain", "source/nbtrain")
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, "source")
+
+
+@pytest.mark.slow
+def test_the_wheel_runs_the_readme_outside_the_checkout():
+    copy_source()
     run_python("-m", "pip", "wheel", "--quiet", "--no-deps", "./source")
     run_python("-m", "pip", "install", "--quiet", "--no-deps", "--target", "installed", *Path().glob("*.whl"))
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
@@ -59,3 +64,10 @@ def test_the_wheel_runs_the_readme_outside_the_checkout():
     assert all(
         Path("installed/nbtrain", name).exists() for name in ("py.typed", "nbval.cfg", "datasets/digits.LICENSE.txt")
     )
+
+
+@pytest.mark.slow
+def test_installing_on_colabs_versions_upgrades_nothing():
+    copy_source()
+    run_python("-m", "pip", "install", "--dry-run", "--report", "report.json", "./source", python=side_python("colab"))
+    assert [one["metadata"]["name"] for one in json.loads(Path("report.json").read_text())["install"]] == ["nbtrain"]

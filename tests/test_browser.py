@@ -6,7 +6,7 @@ import nbformat
 import pytest
 from nbconvert import HTMLExporter
 
-from support import wait_until
+from support import side_python, wait_until
 from support.browser import serving
 
 pytestmark = pytest.mark.slow
@@ -155,3 +155,16 @@ trainer.fit(10)"""
     lab.wait_for("Finished")
     lab.run(1)
     lab.wait_for_output("recovered True 1")
+
+
+def test_every_control_on_colabs_versions(tmp_path):
+    with serving(tmp_path, "classic", side_python("colab")) as notebook:
+        notebook.open("colab.ipynb", [BUILD + "trainer.fit(10**6)", REPORT])
+        notebook.run(0)
+        use_every_control(notebook)
+        notebook.page.screenshot(path="/tmp/colab.png")
+        notebook.press_stop()
+        notebook.wait_for_output("TrainingInterrupted: Interrupted at step")
+        notebook.wait_idle()
+        notebook.run(1)
+        notebook.wait_for_output("edits [{'lr': 0.002}, {'dropout': 0.5}] interrupted")

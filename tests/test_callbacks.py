@@ -1,3 +1,4 @@
+import copy
 import time
 
 import pytest
@@ -143,3 +144,18 @@ def test_layer_stats_count_a_convolutions_channels():
     model = nn.Sequential(nn.Unflatten(1, (1, 4)), nn.Conv1d(1, 20, 1), nn.ReLU(), nn.Flatten(), nn.Linear(80, 3))
     model[1].bias.data = torch.tensor([100.0] + [-100.0] * 19)
     assert straight(1, model=model, callbacks=[LayerStats()]).history["layer/2/dead"][0] == pytest.approx(0.95)
+
+
+def test_a_callback_given_to_two_trainers_keeps_their_runs_apart():
+    def build(callbacks):
+        return make(plain_net, lr=0, callbacks=callbacks)
+
+    stopper = EarlyStopping(patience=2)
+    first, second, third = build(stopper), build(stopper), build(stopper)
+    first.fit(2)
+    second.fit(1)
+    third.load(first.save("first.pth"))
+    for trainer in (first, second, third, build(stopper), build(copy.deepcopy(stopper))):
+        assert (trainer.fit(9).status, trainer.epochs_done) == ("stopped", 3)
+    pauser = PauseWhen(lambda trainer: True)
+    assert [build(pauser).fit(1).status for _ in range(2)] == ["paused", "paused"]

@@ -15,7 +15,7 @@ import pytest
 import torch
 from torch import nn
 
-from nbtrain import CheckpointError, ConfigError, TrainingArgs, TrainingInterrupted
+from nbtrain import CheckpointError, ConfigError, TrainingArgs, TrainingInterrupted, io
 from support import (
     ROOT,
     assert_equal,
@@ -361,3 +361,26 @@ def test_the_example_script_takes_paths_and_settings_from_the_command_line():
     (new,) = Path("runs").glob("next-*")
     assert names_in(new) == ["checkpoint_45.pth.tar", "config.json"]  # it is no better than the best so far
     assert torch.load(folder / "checkpoint_90.pth.tar")["optimizer"]["param_groups"][0]["momentum"] == 0.5
+
+
+def test_files_that_a_hook_writes_into_the_folder_are_not_another_trainers(capsys):
+    def write(trainer):
+        io.save_checkpoint(trainer.model, None, 1000 + trainer.epochs_done, 0, None, trainer.output_path)
+
+    trainer = make(callbacks={"on_init_start": write, "on_epoch_end": write})
+    planned = trainer.output_path
+    for _ in range(2):
+        assert trainer.fit(2).checkpoint.parent == planned
+    assert "Another trainer" not in capsys.readouterr().out
+
+
+def test_a_sharded_model_is_refused():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import distribute_module
+
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        with pytest.raises(ConfigError, match=r"sharded \(0.weight is a DTensor\)"):
+            make(distribute_module(plain_net(), init_device_mesh("cpu", (1,))))
+    finally:
+        torch.distributed.destroy_process_group()

@@ -1,4 +1,5 @@
 import functools
+import tracemalloc
 from collections import namedtuple
 
 import numpy as np
@@ -8,8 +9,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from nbtrain import DatasetError
-from nbtrain._engine.devices import Placer
+from nbtrain import DatasetError, Recipe
+from nbtrain._engine.placing import Placer
 from nbtrain.data import pad_collate
 from support import assert_equal, assert_same_run, data, make, plain_net, straight
 
@@ -175,3 +176,137 @@ def test_pad_collate_loses_no_value_and_no_padding_key():
 def test_batches_with_time_first_are_weighted_by_samples():
     batches = [(torch.full((length, 4, 1), float(length)), torch.zeros(4)) for length in (2, 50)]
     assert make(nn.Identity(), None, batches, loss=lambda outputs, _: outputs.mean()).eval() == {"loss": 26}
+
+
+def frame(x, names="abcd"):
+    return pd.DataFrame(x.numpy(), columns=list(names))
+
+
+def test_a_frames_columns_go_by_their_names():
+    trainer = make(plain_net, (frame(X), Y), (frame(X)[list("dcba")], Y))
+    expected = trainer.eval((X, Y))
+    assert trainer.eval() == trainer.eval((frame(X).assign(name="text")[["name", *"badc"]], Y)) == expected
+    assert trainer.eval((pd.DataFrame(X.numpy()), Y)) == expected
+    assert_equal(trainer.predict(frame(X)[list("cabd")]), trainer.predict(X))
+    with pytest.raises(DatasetError, match="lacks the columns 'd'"):
+        trainer.eval((frame(X, "abce"), Y))
+
+
+def test_a_run_resumed_on_other_columns_says_so(capsys):
+    path = make(train=(frame(X), Y)).save()
+    make(train=(frame(X)[list("dcba")], Y)).load(path)
+    assert "Give the frames the columns ['a', 'b', 'c', 'd']" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("train", "message"),
+    [
+        ((frame(X), pd.Series(Y.numpy()).sort_values()), "same index in different orders"),
+        ((X, np.ma.masked_equal(Y.numpy(), 2)), r"masked value in row \d+"),
+        ([(X[n], Y[n]) for n in range(4)], "collate_fn=torch.utils.data.default_collate"),
+        ([(X[: n + 1], 0) for n in range(4)], "collate_fn=nbtrain.data.pad_collate"),
+        (Faulty(lambda index: (X[: index + 1], 0)), "collate_fn=nbtrain.data.pad_collate"),
+    ],
+)
+def test_the_remedy_fits_the_fault(train, message):
+    with pytest.raises(DatasetError, match=message):
+        make(train=train)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"train": ["a.png", "b.png"]},
+        {"train": Faulty(lambda index: (X[index], None))},
+        {"train": Faulty(lambda index: (X[index], 0)), "collate_fn": lambda samples: 1 / 0},
+        {"train": ([torch.ones(4, requires_grad=True)] * 2, Y[:2])},
+    ],
+)
+def test_padding_is_not_advised_for_other_faults(options):
+    with pytest.raises(DatasetError) as caught:
+        make(**options)
+    assert "pad_collate" not in str(caught.value)
+
+
+BINARY = {"model": lambda _: nn.Linear(4, 1), "valid": None, "loss": nn.BCEWithLogitsLoss()}
+
+
+@pytest.mark.parametrize(
+    ("labels", "options", "message"),
+    [
+        (Y.float(), {}, r"needs integers.*y.long\(\)"),
+        (Y + 1, {}, "run from 1 to 3.*1-based: subtract 1"),
+        (Y - 1, {}, "ignore_index=-1"),
+        (Y.index_fill(0, torch.tensor([37]), 7), {"shuffle": False}, "run from 0 to 7"),
+        (Y[:, None], {}, r"shape \(8, 1\).*squeeze"),
+        (Y[:, None].float(), {"model": BINARY["model"]}, "nothing to choose between"),
+        ((Y[:, None] > 0) + 1.0, BINARY, "run from 1 to 2.*between 0 and 1"),
+        ((Y[:, None] > 0).long(), BINARY, r"needs floats.*y.float\(\)"),
+    ],
+)
+def test_labels_that_do_not_fit_the_loss_are_named(labels, options, message):
+    with pytest.raises(DatasetError, match=message):
+        make(train=(X, labels), **options).step()
+
+
+def test_a_bad_label_in_a_later_batch_of_a_dataset_is_named():
+    one_by_one = {"shuffle": False, "batch_size": 2}
+    with pytest.raises(DatasetError, match="class label 3"):
+        make(train=Faulty(lambda index: (X[index], index)), **one_by_one).fit(1)
+    with pytest.raises(DatasetError, match="between 0 and 1"):
+        make(train=Faulty(lambda index: (X[index], torch.tensor([index * 1.0]))), **one_by_one, **BINARY).fit(1)
+
+
+@pytest.mark.parametrize(
+    "form", [lambda x, y: (x, y), lambda x, y: torch.utils.data.Subset(TensorDataset(x, y), range(33))]
+)
+def test_a_lone_last_sample_under_batch_norm_names_drop_last(form):
+    trainer = make(train=form(*data(33)), batch_size=32)
+    with pytest.raises(DatasetError, match="drop_last=True"):
+        trainer.fit(2)
+    trainer.config.drop_last = True
+    trainer.fit()
+    assert (trainer.total_steps_done, trainer.epochs_done) == (2, 2)
+    assert_same_run(trainer, straight(2, train=form(*data(33)), batch_size=32, drop_last=True))
+    assert len(trainer.predict(data(33)[0])) == 33
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32", ">i4"])
+def test_a_memmap_is_converted_batch_by_batch(dtype):
+    ids = np.memmap("ids", dtype, "w+", shape=(100_000, 20))
+    ids[:8] = 60_000
+    tracemalloc.start()
+    try:
+        trainer = make(lambda _: nn.EmbeddingBag(60_001, 3), (ids, ids[:, 0] * 0), None, shuffle=False)
+        assert tracemalloc.get_traced_memory()[1] < ids.nbytes
+    finally:
+        tracemalloc.stop()
+    assert_equal(trainer.step().batch[0], torch.full((8, 20), 60_000))
+
+
+YEARS = torch.arange(2000.0, 2038.0)[:, None] + 1
+
+
+class OwnStep(Recipe):
+    def train_step(self, batch, criterion, optimizer_idx=None):
+        outputs = self.model(batch[0])
+        return outputs, {"loss": nn.functional.huber_loss(outputs, batch[1])}
+
+
+@pytest.mark.parametrize("options", [{"loss": nn.MSELoss()}, {"loss": nn.HuberLoss()}, {"recipe": OwnStep}])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_targets_of_a_half_precision_model_keep_their_values(dtype, options):
+    trainer = make(lambda _: nn.Linear(4, 1).to(dtype), (X, YEARS), (X, YEARS), shuffle=False, metrics="mae", **options)
+    outputs = trainer.predict(X)
+    assert trainer.eval()["mae"] == pytest.approx((outputs - YEARS).abs().mean().item())
+    assert outputs.numpy().dtype == np.float32
+    x, y = trainer.step().batch
+    assert (x.dtype, y.tolist()) == (dtype, YEARS[:8].tolist())
+
+
+def test_a_half_precision_model_may_be_given_the_last_item_of_a_batch_too():
+    class TwoViews(Recipe):
+        def train_step(self, batch, criterion, optimizer_idx=None):
+            return None, {"loss": (self.model(batch[0]) - self.model(batch[1])).pow(2).mean()}
+
+    assert make(plain_net().bfloat16(), (X, -X), None, recipe=TwoViews).step().loss > 0

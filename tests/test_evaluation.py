@@ -175,3 +175,101 @@ def test_a_loop_of_single_steps_puts_off_the_best_model_but_does_not_lose_it(end
     else:
         del trainer
     assert torch.load(best)["step"] == 15
+
+
+class Giving(nn.Linear):
+    def __init__(self, function):
+        super().__init__(1, 1)
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x[:, 0])
+
+
+def predicted(function, samples):
+    return make(Giving(function), None, None, batch_size=4).predict(torch.arange(samples * 1.0)[:, None])
+
+
+@pytest.mark.parametrize("samples", [10, 8, 4, 1])
+@pytest.mark.parametrize("boxes", [lambda n: n % 3 + 1, lambda n: 4], ids=["any number", "as many as a batch"])
+def test_predict_gives_one_result_for_each_sample(samples, boxes):
+    found = predicted(lambda x: [{"boxes": n.expand(boxes(int(n)), 4)} for n in x], samples)
+    assert [(len(one["boxes"]), one["boxes"][0, 0]) for one in found] == [(boxes(n), n) for n in range(samples)]
+    listed = predicted(lambda x: [n.expand(boxes(int(n))) for n in x], samples)
+    assert [one.tolist() for one in listed] == [[n] * boxes(n) for n in range(samples)]
+
+
+@pytest.mark.parametrize("samples", [10, 9, 8])
+def test_predict_finds_the_samples_in_any_layout(samples):
+    order = torch.arange(samples * 1.0)
+    assert_equal(predicted(lambda x: [x, x + 1, x + 2, x + 3], samples), [order + n for n in range(4)])
+    assert_equal(predicted(lambda x: x.expand(4, -1), samples), order.expand(4, -1))
+    assert_equal(predicted(lambda x: x[:, None].squeeze(), samples), order)
+    padded = predicted(lambda x: {"tokens": x[:, None].expand(-1, 5 + int(x[0]))}, samples)["tokens"]
+    assert [(row[0], len(row)) for row in padded] == [(n, 5 + n // 4 * 4) for n in range(samples)]
+    assert predicted(lambda x: tuple(map(str, x.tolist())), samples) == list(map(str, order.tolist()))
+
+
+def test_outputs_inside_an_object_are_detached():
+    trainer = make(
+        lambda _: nn.Sequential(nn.Linear(4, 1), Giving(lambda x: torch.distributions.Normal(x, 1.0))),
+        loss=lambda normal, y: -normal.log_prob(y).mean(),
+    )
+    assert not trainer.step().outputs.loc.requires_grad
+
+
+class Mixup(Recipe):
+    def train_step(self, batch, criterion, optimizer_idx=None):
+        x, y = batch
+        outputs = self.model(0.7 * x + 0.3 * x.flip(0))
+        return outputs, {"loss": 0.7 * criterion(outputs, y) + 0.3 * criterion(outputs, y.flip(0))}
+
+
+class WithEvalStep(Mixup):
+    def eval_step(self, batch, criterion, optimizer_idx=None):
+        return Recipe.train_step(self, batch, criterion)
+
+
+class KnowsThePhase(Mixup):
+    def train_step(self, batch, criterion, optimizer_idx=None):
+        return (Mixup if self.model.training else Recipe).train_step(self, batch, criterion)
+
+
+class AltersNothing(Recipe):
+    def train_step(self, batch, criterion, optimizer_idx=None):
+        outputs = self.model(batch[0].view(-1, 4).double().float())
+        return outputs, {"loss": criterion(outputs, batch[1]) + outputs.pow(2).mean()}
+
+
+@pytest.mark.parametrize(("recipe", "notices"), [(Mixup, 1), (WithEvalStep, 0), (KnowsThePhase, 0), (AltersNothing, 0)])
+def test_a_train_step_that_alters_the_batch_and_also_evaluates_is_named_once(recipe, notices, capsys):
+    trainer = make(recipe=recipe)
+    trainer.fit(2)
+    trainer.eval()
+    assert capsys.readouterr().out.count("give the recipe an eval_step") == notices
+
+
+def test_a_loss_is_in_eval_mode_while_it_evaluates():
+    class Moody(nn.Module):
+        def forward(self, outputs, y):
+            return outputs.sum() * 0 + self.training
+
+    trainer = make(loss=Moody())
+    assert (trainer.fit(2).metrics["loss"], trainer.last.loss) == (0, 1)
+
+
+def test_a_loss_with_a_parameter_that_nothing_trains_is_named(capsys):
+    class Tempered(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.temperature = nn.Parameter(torch.ones(()))
+
+        def forward(self, outputs, y):
+            return F.cross_entropy(outputs / self.temperature, y)
+
+    make(loss=Tempered())
+    assert "will not train: Tempered.temperature" in capsys.readouterr().out
+    model, loss = plain_net(), Tempered()
+    make(model, loss=loss, optimizer=torch.optim.SGD([*model.parameters(), *loss.parameters()], 0.01)).step()
+    make(loss=Tempered().requires_grad_(False))
+    assert loss.temperature != 1 and capsys.readouterr().out == ""

@@ -179,3 +179,27 @@ def test_a_script_saves_and_exits_non_zero(number, tmp_path):
         message = script.stderr.read()
     (checkpoint,) = tmp_path.glob("runs/*/checkpoint_*")
     assert checkpoint.name in message
+
+
+@pytest.mark.parametrize("hook", ["on_train_step_end", "on_train_epoch_end", "on_eval_end"])
+@pytest.mark.parametrize("way", ["set", "assign", "set, then reload"])
+def test_a_rate_set_after_an_interrupt_at_an_epochs_end_is_the_next_steps(hook, way):
+    def build(**more):
+        return make(scheduler="steplr", lr_scheduler_params={"step_size": 1}, **more)
+
+    reference, trainer = straight(5, build), build(callbacks=at_step(5, interrupt, hook))
+    with pytest.raises(TrainingInterrupted):
+        trainer.fit(3)
+    reference.set(lr=0.05)
+    trainer.set(lr=0.05) if way != "assign" else setattr(trainer.config, "lr", 0.05)
+    if "reload" in way:
+        path, trainer = trainer.save(), build()
+        trainer.load(path)
+    for one in (trainer, reference):
+        one.step(7)
+    assert trainer.history["lr"][5] == pytest.approx(0.05)
+    assert_same_run(trainer, reference)
+    assert [event.kind for event in trainer.history.events].count("set") == 1
+    for one in (trainer, reference):
+        one.rewind(6)
+    assert_same_run(trainer, reference)

@@ -1,4 +1,4 @@
-"""The panel, the stop button and background runs, in real kernels of ipykernel 7 and 6."""
+"""The panel, the stop button and background runs, in real kernels of ipykernel 7 and 6, and on Colab's versions."""
 
 import json
 import sys
@@ -21,7 +21,10 @@ FOREVER = 10**6
 """
 
 
-@pytest.fixture(scope="module", params=["installed", pytest.param("ipykernel6", marks=pytest.mark.slow)])
+@pytest.fixture(
+    scope="module",
+    params=["installed", *(pytest.param(side, marks=pytest.mark.slow) for side in ("ipykernel6", "colab"))],
+)
 def started(request, tmp_path_factory):
     python = sys.executable if request.param == "installed" else side_python(request.param)
     kernel = Kernel(tmp_path_factory.mktemp("kernel"), python)
@@ -209,7 +212,8 @@ trainer.dashboard()
 trainer.fit(3)
 assert trainer.history["train/loss"] == straight(15).history["train/loss"]""")
     assert [kernel.widgets[name]["value"][:4] for name in kernel.find("picture")] == [b"\x89PNG"] * 2
-    assert kernel.state("tabs")["titles"] == ["Curves", "Layers"]
+    tabs = kernel.state("tabs")
+    assert (tabs.get("titles") or list(tabs["_titles"].values())) == ["Curves", "Layers"]
     assert "could not be drawn: ZeroDivisionError" in kernel.state("text")["value"]
 
 
@@ -305,3 +309,21 @@ handlers = lambda: [signal.getsignal(number) for number in signal.valid_signals(
 def test_a_best_model_that_single_steps_put_off_is_written_when_the_cell_ends(kernel):
     kernel.run("trainer = make(plain_net)\nfor _ in range(15): trainer.step()")
     assert kernel.value("torch.load(trainer.output_path / 'best_model.pth.tar')['step']") == 15
+
+
+@pytest.mark.parametrize("going_on", ["trainer.step()", "make().step()"])
+def test_the_activations_of_a_failed_step_are_freed_when_training_goes_on(kernel, going_on):
+    kernel.run("""
+activations = []
+class Greedy(nn.Linear):
+    def forward(self, x):
+        outputs = super().forward(x)
+        activations.append(weakref.ref(outputs))
+        if len(activations) == 1:
+            raise torch.OutOfMemoryError("out of memory")
+        return outputs
+trainer = make(Greedy(4, 3))""")
+    assert kernel.finish(kernel.send("trainer.fit()")) == "error"
+    assert kernel.value("activations[0]() is not None")  # for %debug
+    kernel.run(going_on)
+    assert kernel.value("activations[0]() is None")

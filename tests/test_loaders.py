@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Sampler, WeightedRandomSampler
 
 from nbtrain import TrainingInterrupted
 from support import assert_equal, assert_same_run, at_step, data, is_alive, make, run_python, straight, wait_until
-from support.loaders import Augmented, Pids, PrivateGenerator, SizedStream, Stream
+from support.loaders import Augmented, Pids, PrivateGenerator, SeededByWorker, SizedStream, Stream
 
 
 class Buckets(Sampler):
@@ -128,3 +128,34 @@ def test_an_eviction_that_signals_the_workers_too_is_saved():
     trainer = make(train=DataLoader(Pids(), 4, num_workers=2, persistent_workers=True), callbacks=evictions)
     with pytest.raises(TrainingInterrupted, match="at step 9 by SIGTERM. Saved"):
         trainer.fit(steps=20)
+
+
+def test_a_dataset_that_seeds_itself_from_its_worker_resumes_exactly():
+    def build(**more):
+        return make(train=DataLoader(SeededByWorker(), 4, num_workers=2), **more)
+
+    resumed = build()
+    resumed.load(straight(3, build).save())
+    resumed.step(2)
+    assert_same_run(resumed, straight(5, build))
+
+
+FORKSERVER = """
+import multiprocessing, signal, time
+from torch.utils.data import DataLoader
+from support import assert_same_run, straight
+from support.loaders import Augmented
+loader = DataLoader(Augmented(), 4, num_workers=1, multiprocessing_context="forkserver")
+assert_same_run(straight(3, train=loader), straight(3, train=DataLoader(Augmented(), 4)))
+child = multiprocessing.get_context("forkserver").Process(target=time.sleep, args=(60,))
+child.start()
+child.terminate()
+child.join(30)
+print(child.exitcode)
+child.kill()
+"""
+
+
+@pytest.mark.slow
+def test_workers_under_forkserver_leave_the_users_later_processes_alone():
+    assert run_python("-c", FORKSERVER) == f"{-signal.SIGTERM:d}\n"

@@ -3,6 +3,7 @@ import functools
 import pytest
 import torch
 from torch import nn
+from torch.optim import lr_scheduler
 
 from nbtrain import ConfigError
 from nbtrain.optim import create_optimizer, create_scheduler, register_optimizer, register_scheduler
@@ -108,3 +109,30 @@ def test_settings_that_an_optimizer_or_schedule_overrules_are_named(capsys):
     )
     printed = capsys.readouterr().out
     assert "lr=0.01 is not used" in printed and "watches loss, so its mode is now 'min'" in printed
+
+
+def warm_up(optimizer):
+    stages = [lr_scheduler.LinearLR(optimizer, 0.1, total_iters=5), lr_scheduler.ExponentialLR(optimizer, 0.9)]
+    return lr_scheduler.SequentialLR(optimizer, stages, [5])
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "is_guess"),
+    [
+        (lambda o: lr_scheduler.LambdaLR(o, lambda k: min(1, k / 10)), True),
+        (warm_up, True),
+        (lambda o: lr_scheduler.StepLR(o, 5000), True),
+        (lambda o: lr_scheduler.LambdaLR(o, lambda epoch: 0.9**epoch), False),
+        (lambda o: lr_scheduler.StepLR(o, 30), False),
+        ("cosine", False),
+        ("onecycle", False),
+    ],
+)
+def test_a_guess_at_a_schedules_cadence_is_named(scheduler, is_guess, capsys):
+    trainer = make(scheduler=scheduler)
+    trainer.step(7)
+    printed = capsys.readouterr().out
+    assert printed.count("stepped after each epoch, which is a guess. Pass scheduler_after_epoch=False") == is_guess
+    assert trainer.scheduler.last_epoch == (7 if scheduler == "onecycle" else 1)
+    make(scheduler=scheduler, scheduler_after_epoch=True)
+    assert capsys.readouterr().out == ""

@@ -1,6 +1,7 @@
 import copy
 import math
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from torch import nn
 
 from nbtrain import ConfigError, DatasetError, NonFiniteError, Recipe, Trainer
 from nbtrain.recipes import Adversarial, Coupled, CyclicalKL
-from support import TESTS, assert_equal, data, make, models, plain_net, run_python, side_python, weights
+from support import assert_equal, assert_same_run, data, make, models, plain_net, run_side_tests, straight, weights
 
 X = data()[0]
 
@@ -220,9 +221,7 @@ def test_a_model_that_returns_its_loss_takes_dict_batches():
 
 @pytest.mark.slow
 def test_unchanged_pythae_and_hugging_face_models():
-    assert run_python(
-        "-m", "pytest", "-q", "-p", "no:cacheprovider", TESTS / "support/real_models.py", python=side_python("models")
-    ).count("7 passed")
+    run_side_tests("models", "real_models.py")
 
 
 @pytest.mark.parametrize("pack", [lambda d, g: [d, g], lambda d, g: {"discriminator": d, "generator": g}])
@@ -263,3 +262,28 @@ def test_a_model_that_takes_its_own_gradient_can_be_evaluated():
 
     trainer = unsupervised(Penalised(4, 1))
     assert trainer.fit(1).metrics["loss"] == pytest.approx(trainer.model.weight.pow(2).mean().item())
+
+
+def test_what_a_coqui_model_asks_of_its_trainer_and_works_out_in_hooks():
+    class Model(models.CoquiStyle):
+        def on_init_start(self, trainer):
+            self.batches = len(trainer.get_train_dataloader(samples=trainer.train_samples, verbose=False))
+            trainer.config.voices = str(trainer.output_path / "voices.txt")
+            Path(trainer.config.voices).write_text("a")
+
+        def on_epoch_start(self, trainer):
+            self.scale = torch.tensor(1.0 + trainer.total_steps_done)
+
+        def train_step(self, batch, criterion):
+            return super().train_step((batch[0] * self.scale, batch[1]), criterion)
+
+    def build(**more):
+        return make(Model, loss=None, config={"voices": None}, **more)
+
+    first, resumed = build(), build()
+    first.step(7)
+    resumed.load(first.save())
+    resumed.fit(steps=2)
+    assert list(Path("runs").iterdir()) == [first.output_path.relative_to(Path.cwd())]
+    assert (resumed.model.batches, resumed.config.voices) == (5, str(first.output_path / "voices.txt"))
+    assert_same_run(resumed, straight(9, build))

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from nbtrain import ConfigError, NonFiniteError
+from nbtrain import ConfigError, NonFiniteError, Recipe
 from support import assert_equal, assert_same_run, data, make, noisy_net, plain_net, straight, weights
 
 
@@ -207,3 +207,82 @@ def test_a_torch_function_mode_sees_backward():
     with Watch():
         trainer.step()
     assert torch.Tensor.backward in seen
+
+
+class Remembering(nn.Linear):
+    """Its forward pass writes into every kind of state that a model has."""
+
+    def __init__(self, config=None):
+        super().__init__(4, 3)
+        self.register_buffer("bank", torch.zeros(70_000))
+        self.codebook, self.total = nn.Embedding(2, 1), 0.0
+        self.teacher = nn.Parameter(torch.zeros(3), requires_grad=False)
+
+    def forward(self, x):
+        for tensor in (self.bank, self.teacher, self.codebook.weight):
+            tensor.data.add_(x.mean() / 100)
+        self.total += x.mean().item()
+        return super().forward(x) + self.bank[0] + self.teacher + self.codebook.weight.detach().sum() + self.total
+
+    def get_extra_state(self):
+        return self.total
+
+    def set_extra_state(self, state):
+        self.total = state
+
+
+class Carrying(Recipe):
+    hidden = torch.zeros(3)
+
+    def train_step(self, batch, criterion, optimizer_idx=None):
+        outputs = self.model(batch[0]) + self.hidden
+        self.hidden = outputs.detach().mean(0)
+        return outputs, {"loss": criterion(outputs, batch[1])}
+
+    def state_dict(self):
+        return {"hidden": self.hidden}
+
+    def load_state_dict(self, state):
+        self.hidden = state["hidden"]
+
+
+class CountingStarts:
+    count = 0
+
+    def on_train_step_start(self, trainer):
+        self.count += 1
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+@pytest.mark.parametrize("done", [0, 2])
+def test_a_failed_step_and_an_evaluation_leave_all_that_a_checkpoint_holds(done):
+    x, y = data()
+    x[8 * done] = torch.nan
+    options = {"shuffle": False, "check_finite_data": False, "callbacks": CountingStarts()}
+    trainer = make(Remembering, (x, y), recipe=Carrying, **options)
+    trainer.step(done)
+
+    def saved():
+        contents = torch.load(trainer.save("now.pth"))
+        return dict(contents["model"]), contents["nbtrain"]["parts"]
+
+    before = saved()
+    with pytest.raises(NonFiniteError):
+        trainer.step()
+    assert_equal(saved(), before)
+    trainer.eval()
+    assert_equal(saved(), before)
+    trainer.skip_batch()
+    assert trainer.step().loss > 0
+
+
+def test_fp16_weights_train_without_a_scaler_and_the_better_way_is_named(capsys):
+    trainer = make(lambda _: plain_net().half(), precision="fp16")
+    before = trainer.eval()["loss"]
+    assert trainer.fit(6).metrics["loss"] < before
+    assert capsys.readouterr().out.count("call model.float()") == 1

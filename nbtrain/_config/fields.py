@@ -74,6 +74,7 @@ class TrainerConfig(Settings):
     checkpoint_suffix: Literal[".pth.tar", ".pth"] = ".pth.tar"
     snapshot_budget_mb: float = 256.0
     display: Literal["auto", "dashboard", "bar", "none"] = "auto"
+    drop_last: bool = False
 
     def _check(self) -> None:
         super()._check()

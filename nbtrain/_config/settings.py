@@ -1,6 +1,5 @@
 """A strict Coqpit: types are checked, misspelt names are refused, and nothing falls back on a default."""
 
-import copy
 import dataclasses
 import inspect
 import os
@@ -11,8 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import coqpit
 
 from nbtrain._config.files import read_json
-from nbtrain._config.values import Mismatch, annotations, convert, describe, jsonable
-from nbtrain._errors import ConfigError, nearest, unknown
+from nbtrain._config.values import Mismatch, annotations, convert, copied, describe, field_values, jsonable
+from nbtrain._errors import ConfigError, nearest, unknown, words
 
 if not hasattr(coqpit, "__version__"):
     raise ImportError(
@@ -21,15 +20,20 @@ if not hasattr(coqpit, "__version__"):
     )
 
 S = TypeVar("S", bound="Settings")
+_KEPT = ("_extra", "_original")
 
 
 @dataclasses.dataclass
 class Settings(coqpit.Coqpit):
-    """Also remembers which fields the user gave, and keeps the keys of a file that it has no field for."""
+    """Also remembers which fields the user gave, and keeps the keys that it has no field for.
+
+    Kept keys come from a file, a dict or another library's config. They are read, assigned and saved as fields are.
+    """
 
     if TYPE_CHECKING:
         _given: set[str] = dataclasses.field(init=False)
         _extra: dict[str, Any] = dataclasses.field(init=False)
+        _original: Any = dataclasses.field(init=False)  # the other library's config that this one was made from
 
     def __new__(cls: type[S], *args: Any, **kwargs: Any) -> S:
         self = super().__new__(cls)
@@ -38,7 +42,7 @@ class Settings(coqpit.Coqpit):
             if name not in names and name not in inspect.signature(cls.__init__).parameters:
                 raise unknown("setting", name, names)
         self._given = {*names[: len(args)], *kwargs}
-        self._extra = {}
+        self._extra, self._original = {}, None
         return self
 
     def __post_init__(self) -> None:
@@ -46,6 +50,9 @@ class Settings(coqpit.Coqpit):
         super().__post_init__()
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_extra", ()) and name not in self._names():
+            self._extra[name] = value
+            return
         if not name.startswith("_") and self._is_initialized():
             names = self._names()
             if name in names:
@@ -62,13 +69,28 @@ class Settings(coqpit.Coqpit):
             except KeyError:
                 raise AttributeError(f"{type(self).__name__} has no setting {name!r}") from None
 
+    def __getitem__(self, name: str) -> Any:
+        return self._extra[name] if name in self._extra else super().__getitem__(name)
+
+    def has(self, name: str) -> bool:
+        """Whether this is a field or a kept key."""
+        return name in self._extra or super().has(name)
+
     def copy(self: S) -> S:
         """An independent copy."""
-        return copy.deepcopy(self)
+        duplicate = object.__new__(type(self))
+        vars(duplicate).update({name: copied(value) for name, value in vars(self).items() if name not in _KEPT})
+        extra = {name: copied(value) for name, value in self._extra.items()}
+        vars(duplicate).update(_extra=extra, _original=self._original)
+        return duplicate
 
     def serialize(self) -> dict[str, Any]:
-        """The fields, and the kept keys of a file, in JSON's types."""
-        return {**self._extra, **jsonable(self)}
+        """The fields and the kept keys, in JSON's types."""
+        return jsonable({**self._extra, **field_values(self)})
+
+    def save_json(self, file_name: str | os.PathLike[Any]) -> None:
+        """Write the fields and the kept keys to a JSON file."""
+        super().save_json(os.path.expanduser(file_name))
 
     def deserialize(self: S, data: dict[str, Any]) -> S:
         """Take the values of a dict as `load_json` takes those of a file."""
@@ -88,21 +110,23 @@ class Settings(coqpit.Coqpit):
     def _names(cls) -> list[str]:
         return [field.name for field in dataclasses.fields(cls)]
 
-    def _absorb(self, data: Mapping[str, Any], source: object = None) -> None:
+    def _absorb(self, data: Mapping[str, Any], source: object = None, *, check_spelling: bool = True) -> None:
         """Take known keys as settings and keep the others, all or nothing."""
         names = self._names()
         data = self._translate(data)
         extra = {key: value for key, value in data.items() if key not in names}
         try:
-            for key in extra:
-                # Other trainers have many keys of their own, so only a near miss counts as a typing error.
-                guess = nearest(key.strip().lower(), names, cutoff=0.9)
-                if guess and not key.startswith(f"{guess}_") and key not in self._extra:
+            for key in extra if check_spelling else ():
+                if key not in self._extra and _is_misspelt(key, names):
                     raise unknown("setting", key, names)
             changed = self._with({key: value for key, value in data.items() if key in names})
         except ConfigError as error:
             raise ConfigError(f"{source}: {error}" if source else str(error)) from None
-        changed._extra.update(extra)
+        for key, value in extra.items():
+            nested = changed._extra.get(key)
+            if isinstance(nested, coqpit.Coqpit) and isinstance(value, dict):  # a nested config stays an object
+                value = nested.deserialize(value)
+            changed._extra[key] = value
         vars(self).update(vars(changed))
 
     def _translate(self, data: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -112,7 +136,7 @@ class Settings(coqpit.Coqpit):
         """A checked copy with these fields changed."""
         changed, names = self.copy(), self._names()
         for name, value in settings.items():
-            if name not in names:
+            if not self.has(name):
                 raise unknown("setting", name, names)
             setattr(changed, name, value)
         changed._check()
@@ -131,3 +155,9 @@ class Settings(coqpit.Coqpit):
             except Mismatch:
                 expected = describe(kinds[field.name])
                 raise ConfigError(f"{field.name} must be {expected}; got {reprlib.repr(value)}.") from None
+
+
+def _is_misspelt(key: str, names: list[str]) -> bool:
+    """Other trainers have many keys of their own, so only a near miss counts, unless it adds a whole word."""
+    guess = nearest(key.strip().lower(), names, cutoff=0.9)
+    return guess is not None and not words(guess) < words(key)

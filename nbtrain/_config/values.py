@@ -1,7 +1,9 @@
 """Check a value against a field's annotation, and convert it where nothing is lost."""
 
 import contextlib
+import copy
 import dataclasses
+import enum
 import numbers
 import os
 import re
@@ -15,6 +17,7 @@ import numpy as np
 import torch
 
 _NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
+_DEEPEST = 50  # levels of nesting that are written out
 _WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "None"}
 
 
@@ -97,21 +100,44 @@ def read_numbers(value: Any) -> Any:
     return value
 
 
-def jsonable(value: Any) -> Any:
-    """`value` in JSON's own types. What has no such form is given by name."""
-    if isinstance(value, np.generic | np.ndarray | torch.Tensor):
-        return value.tolist()
-    if value is None or type(value) in (bool, int, float, str):
+def jsonable(value: Any, enclosing: tuple[int, ...] = ()) -> Any:
+    """`value` in JSON's own types. It never fails: what has no such form, or contains itself, is given by name."""
+    if value is None or type(value) in (bool, float, str) or (type(value) is int and value.bit_length() < 1024):
         return value
+    if id(value) not in enclosing and len(enclosing) < _DEEPEST:
+        with contextlib.suppress(Exception):
+            return _as_json(value, (*enclosing, id(value)))
+    name = value.__name__ if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType) else None
+    return f"<{name or type(value).__name__}>"
+
+
+def _as_json(value: Any, enclosing: tuple[int, ...]) -> Any:
+    if isinstance(value, np.generic | np.ndarray | torch.Tensor):
+        return jsonable(value.tolist(), enclosing)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: jsonable(getattr(value, field.name)) for field in dataclasses.fields(value)}
+        value = field_values(value)
     if isinstance(value, Mapping):
-        return {str(key): jsonable(item) for key, item in value.items()}
+        return {str(key): jsonable(item, enclosing) for key, item in value.items()}
     if isinstance(value, list | tuple | set | frozenset | range):
-        return [jsonable(item) for item in value]
+        return [jsonable(item, enclosing) for item in value]
+    if isinstance(value, enum.Enum):
+        return jsonable(value.value, enclosing)
     if isinstance(value, str | os.PathLike | torch.dtype | torch.device):
         return str(value)
-    return f"<{getattr(value, '__name__', type(value).__name__)}>"
+    raise Mismatch
+
+
+def field_values(instance: Any) -> dict[str, Any]:
+    """The fields of a dataclass instance. Coqpit refuses to give one that is still "???", so it is not asked."""
+    return {field.name: object.__getattribute__(instance, field.name) for field in dataclasses.fields(instance)}
+
+
+def copied(value: Any) -> Any:
+    """A deep copy; or the value itself if it cannot be copied, as an open file or a lock cannot."""
+    try:
+        return copy.deepcopy(value)
+    except Exception:
+        return value
 
 
 def has_stand_in(value: Any) -> bool:

@@ -13,6 +13,7 @@ from nbtrain._engine import calls
 from nbtrain._engine.progress import Call
 from nbtrain._engine.run import Run
 from nbtrain._engine.snapshots import Snapshot
+from nbtrain._engine.state import capture_for_file
 from nbtrain._errors import ConfigError, TrainingInterrupted
 from nbtrain._history import History
 from nbtrain._results import RunResult
@@ -135,7 +136,7 @@ def _regain_best(run: Run, line: Line, starts: list[replay.Start]) -> None:
     earlier = [start for start in starts if start.step <= best_step]
     if earlier:
         reproduced = replay.replay(run, line, earlier[-1].read(), best_step) is None
-        run.saver.best = Snapshot.of(run) if reproduced and run.ranks.rank == 0 else None
+        run.saver.best = Snapshot.of(run, capture_for_file(run)) if reproduced and run.ranks.rank == 0 else None
         replay.put(run, line, here)
         run.last = last
 

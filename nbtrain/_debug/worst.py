@@ -10,9 +10,10 @@ import torch
 
 from nbtrain._engine import evaluation
 from nbtrain._engine.losses import Tally
+from nbtrain._engine.outputs import kept_outputs
 from nbtrain._engine.run import Run
 from nbtrain._errors import DatasetError
-from nbtrain._nested import frozen, map_tensors
+from nbtrain._nested import frozen, rows_of
 from nbtrain.data._sources import Source
 from nbtrain.recipes import Recipe
 from nbtrain.recipes._calling import split
@@ -44,8 +45,8 @@ def worst(run: Run, source: Source, k: int) -> list[Sample]:
             for row, (loss, outputs) in enumerate(_each_alone(run, batch, size)):
                 rank = math.inf if math.isnan(loss) else loss
                 if k and (len(kept) < k or rank > kept[0][0]):
-                    inputs, target = _parts(_row(batch, size, row))
-                    sample = Sample(rows[row], loss, *frozen([inputs, _row(outputs, 1, 0), target]))
+                    inputs, target = _parts(rows_of(batch, size, row))
+                    sample = Sample(rows[row], loss, *frozen([inputs, rows_of(kept_outputs(outputs), 1, 0), target]))
                     (heapq.heappush if len(kept) < k else heapq.heapreplace)(kept, (rank, -position - row, sample))
             position += size
     return [sample for _, _, sample in sorted(kept, key=lambda entry: entry[:2], reverse=True)]
@@ -66,20 +67,10 @@ def _each_alone(run: Run, batch: Any, size: int) -> list[tuple[float, Any]]:
         return list(zip((losses.sum(1) / counted).tolist(), outputs.split(1), strict=True))
     results = []
     for row in range(size):
-        scored, tally = evaluation.score_batch(run, _row(batch, size, slice(row, row + 1)), 1), Tally()
+        scored, tally = evaluation.score_batch(run, rows_of(batch, size, slice(row, row + 1)), 1), Tally()
         tally.add([(losses.values, losses.weight) for losses in scored])
         results.append((tally.means(run.groups)["loss"] if any(tally.weights.values()) else 0.0, scored[0].outputs))
     return results
-
-
-def _row(value: Any, size: int, row: Any) -> Any:
-    if isinstance(value, list) and len(value) == size and all(isinstance(item, str) for item in value):
-        return value[row]
-    if type(value) is dict:
-        return {key: _row(item, size, row) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_row(item, size, row) for item in value)
-    return map_tensors(lambda tensor: tensor[row] if tensor.dim() and len(tensor) == size else tensor, value)
 
 
 def _parts(sample: Any) -> tuple[Any, Any]:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from nbtrain._engine import building, commands, edits, loop, settings
+from nbtrain._engine.explaining import release_last_failure
 from nbtrain._engine.progress import Call
 from nbtrain._engine.run import Run
 from nbtrain._engine.saving import save_or_say
@@ -43,7 +44,7 @@ def follow(run: Run) -> None:
 def working(run: Run, call: Call | None) -> Iterator[None]:
     """The surroundings of all work on a run: signals deferred, and the notebook's random state kept."""
     outer = run.call, run.thread
-    with signals, KeptRandomState(run.device):
+    with signals, KeptRandomState(run.accelerators):
         run.call, run.thread = call or run.call, threading.get_ident()
         try:
             yield
@@ -70,6 +71,7 @@ def looking(run: Run) -> Iterator[None]:
 
 def get_ready(run: Run) -> None:
     """At the start of a call, and of each slice of a background run."""
+    release_last_failure()
     building.refresh(run)
     loop.training_modes(run)
     run.saver.rested()

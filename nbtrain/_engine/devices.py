@@ -1,29 +1,31 @@
-"""Choose the device, and bring batches to it in the types that the model works in."""
+"""Choose the device, and put the model on it."""
 
-import contextlib
-from typing import Any
+import os
+from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import nn
 
-from nbtrain._config import TrainerConfig
 from nbtrain._errors import ConfigError
-from nbtrain._nested import map_tensors
 from nbtrain._seeding import CPU
 
-_NARROW_INTEGERS = (torch.int8, torch.int16, torch.int32)
+_HOLDS_NO_VALUES = ("meta",)
 
 
-def choose_device(name: str, model: nn.Module | None, local_rank: int | None = None) -> torch.device:
+def choose_device(
+    name: str, model: nn.Module | None, local_rank: int | None, notice: Callable[[str], None]
+) -> torch.device:
     """For "auto": the accelerator that the model is already on, else CUDA, else MPS, else the CPU."""
     parameters = [] if model is None else list(model.parameters())
-    if name == "auto":
-        placed = [p.device for p in parameters if p.device.type not in ("cpu", "meta")]
-        if placed:
+    is_auto = name == "auto"
+    if is_auto:
+        placed = [p.device for p in parameters if p.device.type not in ("cpu", *_HOLDS_NO_VALUES)]
+        # `.cuda()` in a script that every rank runs puts all their models on the first GPU.
+        is_by_default = local_rank is not None and len(set(placed)) == 1 and not placed[0].index
+        if placed and not is_by_default:
             return placed[0]
-        has_mps = torch.backends.mps.is_available() and all(p.dtype != torch.float64 for p in parameters)
-        name = "cuda" if torch.cuda.is_available() else "mps" if has_mps and local_rank is None else "cpu"
+        may_use_mps = local_rank is None and all(p.dtype != torch.float64 for p in parameters)
+        name = placed[0].type if placed else _best_available(may_use_mps)
     if name.startswith("cpu"):
         return CPU
     try:
@@ -32,6 +34,14 @@ def choose_device(name: str, model: nn.Module | None, local_rank: int | None = N
     except RuntimeError as error:
         raise ConfigError(f"device must be 'auto', 'cpu', 'cuda', 'cuda:<n>' or 'mps'; got {name!r}.") from error
     count = module.device_count() if module.is_available() else 0
+    if device.index is None and local_rank is not None and count:
+        here = int(os.environ.get("LOCAL_WORLD_SIZE") or 0)
+        shortage = f"There are {max(here, local_rank + 1)} processes on this machine and {count} {name} devices"
+        if here > count and is_auto:  # every rank knows both numbers, so all decide alike
+            notice(f"{shortage}, so all train on the CPU. To use the accelerator, start at most {count}.")
+            return CPU
+        if max(here, local_rank + 1) > count:
+            raise ConfigError(f"{shortage}. Start one process for each device, or use device='cpu'.")
     index = device.index if device.index is not None else local_rank
     if (index or 0) >= count:
         raise ConfigError(f"device is {name!r}, but torch sees {count} such devices here. Use device='auto' or 'cpu'.")
@@ -40,44 +50,52 @@ def choose_device(name: str, model: nn.Module | None, local_rank: int | None = N
     return torch.device(device.type, index)
 
 
-class Placer:
-    """Moves a nested batch. Floats take the model's dtype, and narrow integers become the int64 that losses need."""
-
-    def __init__(self, device: torch.device, model: nn.Module) -> None:
-        self._device = device
-        kinds = {p.dtype for p in model.parameters() if p.is_floating_point()}
-        self._types: dict[torch.dtype, torch.dtype] = dict.fromkeys(_NARROW_INTEGERS, torch.int64)
-        if len(kinds) == 1:
-            self._types |= dict.fromkeys((torch.float16, torch.bfloat16, torch.float32, torch.float64), kinds.pop())
-        elif torch.float64 not in kinds:
-            self._types[torch.float64] = torch.float32
-
-    def __call__(self, batch: Any) -> Any:
-        if type(batch) in (tuple, list) and all([type(item) is torch.Tensor for item in batch]):
-            return type(batch)(map(self._place, batch))
-        placed = map_tensors(self._place, batch, (torch.Tensor, np.ndarray))
-        is_opaque = placed is batch and not isinstance(batch, torch.Tensor) and hasattr(batch, "to")
-        return batch.to(self._device) if is_opaque else placed
-
-    def _place(self, value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            if value.dtype.kind not in "biufc":
-                return value
-            value = torch.from_numpy(np.array(value))
-        dtype = self._types.get(value.dtype, value.dtype)
-        if dtype is value.dtype and (value.is_cpu if self._device is CPU else value.device == self._device):
-            return value
-        return value.to(self._device, dtype, non_blocking=self._device.type == "cuda")
+def _best_available(may_use_mps: bool) -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if may_use_mps and torch.backends.mps.is_available() else "cpu"
 
 
-class Precision:
-    """Autocast, and the gradient scaler that fp16 needs."""
+def place(model: nn.Module, device: torch.device, *, may_be_spread: bool) -> None:
+    """Move a model to the device. If it is partly there and `may_be_spread`, only its layers on the CPU move."""
+    if not (may_be_spread and device in devices_of(model)):
+        model.to(device)
+    elif not hasattr(model, "hf_device_map") or "cpu" not in model.hf_device_map.values():  # type: ignore[operator]
+        _move_from_cpu(model, device)  # unless Accelerate has offloaded them on purpose
 
-    def __init__(self, config: TrainerConfig, device: torch.device) -> None:
-        name = (config.precision or ("bf16" if device is CPU else "fp16")) if config.mixed_precision else None
-        self._device = device.type
-        self.dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(name or "")
-        self.scaler = torch.amp.GradScaler(device.type) if name == "fp16" else None
 
-    def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext() if self.dtype is None else torch.autocast(self._device, self.dtype)
+def _move_from_cpu(module: nn.Module, device: torch.device) -> torch.device:
+    """Each layer on the CPU joins the layer before it. Returns the device of the module's last layer."""
+    own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+    others = [one for one in devices_of(module) if one.type != "cpu"]
+    if any(tensor.is_cpu for tensor in own) and len(others) <= 1:
+        module.to(others[0] if others else device)
+    device = next((tensor.device for tensor in own if not tensor.is_cpu), device)
+    for child in module.children():
+        device = _move_from_cpu(child, device)
+    return device
+
+
+def devices_of(model: nn.Module) -> list[torch.device]:
+    return list(dict.fromkeys(tensor.device for tensor in (*model.parameters(), *model.buffers())))
+
+
+def accelerators_of(model: nn.Module, device: torch.device) -> tuple[torch.device, ...]:
+    """Every accelerator that the model draws random numbers on, the run's own first."""
+    if device is CPU:
+        return ()
+    replicas = [i for module in model.modules() if isinstance(module, nn.DataParallel) for i in module.device_ids]
+    found = [*devices_of(model), *(torch.device(device.type, index) for index in replicas)]
+    others = [one for one in found if one.type == device.type and one.index is not None]
+    return tuple(dict.fromkeys([device, *others]))
+
+
+def refuse_sharded(model: nn.Module) -> None:
+    is_wrapped = any(type(module).__name__ == "FullyShardedDataParallel" for module in model.modules())
+    sharded = next((name for name, p in model.named_parameters() if hasattr(p, "device_mesh")), None)
+    if is_wrapped or sharded:
+        sign = f"{sharded} is a DTensor" if sharded else "it is wrapped in FSDP"
+        raise ConfigError(
+            f"The model is sharded ({sign}), and nbtrain can neither save nor rewind such a model. Pass it whole: "
+            "with several processes, each trains a copy."
+        )

@@ -104,7 +104,21 @@ def _for_groups(run: Run, name: str, value: Any) -> Any:
     return shares if isinstance(value, Mapping) else next(iter(shares.values()))
 
 
-def apply(run: Run, kind: str, values: dict[str, Any]) -> None:
+def apply_from_outside(run: Run, values: dict[str, Any]) -> None:
+    """A "set" between calls. If an interrupt has left an epoch's end undone, the rate is meant for after that end."""
+    progress = run.progress
+    is_used_up = (
+        progress.phase == "train" and run.train is not None and not run.train.has(progress.epoch, progress.batch)
+    )
+    apply(run, "set", values)
+    if "lr" in values and (is_used_up or progress.phase == "closing"):
+        earlier, rates = run.carried.get("lr"), values["lr"]
+        if isinstance(rates, dict) and earlier is not None:
+            rates = {**(earlier if isinstance(earlier, dict) else {g.name: earlier for g in run.groups}), **rates}
+        run.carried = {"lr": rates}
+
+
+def apply(run: Run, kind: str, values: dict[str, Any], *, is_new: bool = True) -> None:
     """Make and record a "set" or a "skip"."""
     if kind == "skip":
         run.progress.batch += values["batches"]
@@ -113,7 +127,8 @@ def apply(run: Run, kind: str, values: dict[str, Any]) -> None:
         _turn_knobs(run, {name: value for name, value in values.items() if name in run.knobs})
         _edit_optimizers(run, values)
     run.inputs.append((run.progress.step, run.progress.moves, kind, values))
-    run.event(kind, **values)
+    if is_new:
+        run.event(kind, **values)
 
 
 def _turn_knobs(run: Run, values: dict[str, Any]) -> None:
@@ -167,6 +182,9 @@ def apply_queued(run: Run) -> None:
         for kind, value in queued:
             if kind == "set":
                 apply(run, "set", value)
+        for kind, value in queued:
+            if kind == "set again":
+                apply(run, "set", value, is_new=False)
         if ("best", None) in queued:
             run.saver.keep_best(run)
         if ("tend", None) in queued:

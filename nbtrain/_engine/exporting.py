@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from nbtrain._compat import coqui
 from nbtrain._config.values import has_stand_in, jsonable
 from nbtrain._engine.groups import Group
 from nbtrain._engine.run import Run
@@ -16,7 +17,6 @@ from nbtrain._history import History
 from nbtrain.io._format import VERSION, common_keys
 from nbtrain.io._plain import Unsavable, plain
 from nbtrain.optim import NoamLR, StepwiseGradualLR
-from nbtrain.recipes._coqui import implemented
 
 
 def checkpoint_of(run: Run, state: State, history: History, inputs: list[Any]) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def checkpoint_of(run: Run, state: State, history: History, inputs: list[Any]) -
     while schedules and schedules[-1] is None:
         schedules.pop()
     config = coqui_config(run)
-    reader_has_them = "lr_scheduler" in config or implemented(run.model, "get_scheduler")
+    reader_has_them = config.get("lr_scheduler") or coqui.implemented(run.model, "get_scheduler")
     contents["scheduler"] = schedules if schedules and None not in schedules and reader_has_them else None
     contents["scaler"], contents["config"] = state["scaler"], config
     if progress["best"] is not None and run.sign > 0:  # or Coqui, going on from here, would replace a better model
@@ -51,7 +51,7 @@ def checkpoint_of(run: Run, state: State, history: History, inputs: list[Any]) -
 
 def layout(run: Run) -> dict[str, Any]:
     """How the data is cut into steps. A resume is exact only if this is the same."""
-    return {"ranks": run.ranks.size, "samples": run.train and run.train.samples}
+    return {"ranks": run.ranks.size, "samples": run.train and run.train.samples, "columns": jsonable(run.columns)}
 
 
 def _savable(parts: dict[str, Any]) -> dict[str, Any]:
@@ -70,6 +70,13 @@ def _savable(parts: dict[str, Any]) -> dict[str, Any]:
 def coqui_config(run: Run) -> dict[str, Any]:
     """The settings in values that Coqui can take. Ours stand under "nbtrain" wherever they differ from those."""
     own = run.settings()
+    try:
+        return _translated(run, own)
+    except Exception:  # no value in a config is worth a checkpoint
+        return own
+
+
+def _translated(run: Run, own: dict[str, Any]) -> dict[str, Any]:
     theirs = {key: value for key, value in own.items() if value is not None or key not in run.config._names()}
     for key in ("optimizer", "optimizer_params", "lr_scheduler", "lr_scheduler_params", "target_loss"):
         theirs.pop(key, None)
@@ -87,6 +94,11 @@ def coqui_config(run: Run) -> dict[str, Any]:
         theirs.update(_scheduler_options(run.groups[0]))
     if scheduled := [group for group in run.groups if group.scheduler is not None]:
         theirs["scheduler_after_epoch"] = not scheduled[0].per_update
+    replaced = {"optimizer", "optimizer_params", "lr"} if run.given.optimizer is not None else set()
+    replaced |= {"lr_scheduler", "lr_scheduler_params"} if run.given.scheduler is not None else set()
+    # A config of Coqui's own classes is read back into them, so it keeps its spelling and its None.
+    theirs.update({k: jsonable(v) for k, v in coqui.unchanged_fields(run.config).items() if k not in replaced})
+    theirs.update({name: None for name in coqui.unset_fields(run.config) if name not in theirs})
     folded = {key: _lower(value) if key in ("optimizer", "lr_scheduler") else value for key, value in theirs.items()}
     absent: dict[str, Any] = {"optimizer_params": {}, "lr_scheduler_params": {}}
     return {**theirs, "nbtrain": {k: v for k, v in own.items() if folded.get(k, absent.get(k)) != v}}
@@ -98,7 +110,7 @@ def config_json(run: Run) -> bytes:
 
 
 def _lower(name: Any) -> Any:
-    return [item.lower() for item in name] if isinstance(name, list) else name.lower()
+    return [item.lower() for item in name] if isinstance(name, list) else name and name.lower()
 
 
 def _optimizer_options(group: Group) -> tuple[str, float, dict[str, Any]] | None:

@@ -11,7 +11,7 @@ from torch.optim import lr_scheduler
 from nbtrain._config.values import jsonable
 from nbtrain._nested import frozen
 from nbtrain.io._format import MACHINE_FLAGS
-from nbtrain.io._plain import Unsavable, plain
+from nbtrain.io._plain import is_savable
 from nbtrain.optim._configured import schedule_length
 from nbtrain.optim._direct import DirectStep
 
@@ -155,14 +155,7 @@ class Group:
 
 def _savable(state: Mapping[str, Any]) -> dict[str, Any]:
     """Without functions and objects, which the constructor supplies again."""
-    kept = {}
-    for key, value in state.items():
-        try:
-            plain(value, key)
-        except Unsavable:
-            continue
-        kept[key] = value
-    return kept
+    return {key: value for key, value in state.items() if is_savable(value)}
 
 
 def _schedule_state(scheduler: Any) -> dict[str, Any] | None:

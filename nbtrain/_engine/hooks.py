@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from nbtrain._errors import ConfigError, unknown
+from nbtrain._nested import unwrap
 from nbtrain._signals import signals
 
 HOOKS = (
@@ -47,14 +48,30 @@ def _checked(callback: Any) -> Any:
     return SimpleNamespace(**callback) if is_dict else callback
 
 
+def for_trainer(part: Any, trainer: Callable[[], Any]) -> Any:
+    """A part with a state. One that serves several trainers takes `trainer` in `state_dict` and `load_state_dict`."""
+    if not (_takes_trainer(type(part), "state_dict") and _takes_trainer(type(part), "load_state_dict")):
+        return part
+    return SimpleNamespace(
+        state_dict=lambda: part.state_dict(trainer=trainer()),
+        load_state_dict=lambda state: part.load_state_dict(state, trainer=trainer()),
+    )
+
+
+def _takes_trainer(kind: type, method: str) -> bool:
+    code = getattr(getattr(kind, method, None), "__code__", None)
+    return code is not None and "trainer" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+
+
 class Hooks:
     """The listeners of each hook, looked up once."""
 
-    def __init__(self, owners: Iterable[Any]) -> None:
+    def __init__(self, owners: Iterable[Any], recipe: Any = None) -> None:
+        model = recipe and unwrap(recipe.model)
         distinct = {id(owner): owner for owner in owners if owner is not None}.values()
         self.listeners: dict[str, list[Callable[[Any], object]]] = {
             hook: [
-                method
+                recipe._model_hook(method) if owner is model else method
                 for owner in distinct
                 if callable(method := getattr(owner, hook, None)) and not hasattr(method, "_does_nothing")
             ]

@@ -29,23 +29,27 @@ class LayerWatch:
         names, before = self._names, self._before
         if self._size <= _COPIED:
             after = self._copies()
-            return lambda: _measured(names, after, gradients, before)
-        layers = _measured(names, [p.detach() for p in self._parameters], gradients, before)
-        return lambda: layers
+            return lambda: _as_table(_norms(names, after, gradients, before))
+        norms = _norms(names, [p.detach() for p in self._parameters], gradients, before)
+        return lambda: _as_table(norms)  # reading them would wait for the device
 
     def _copies(self) -> list[torch.Tensor]:
         with torch.no_grad():
             return [p.clone() for p in self._parameters]
 
 
-def _measured(
+def _norms(
     names: list[str], weights: list[torch.Tensor], gradients: list[torch.Tensor | None], before: list[torch.Tensor]
-) -> Layers:
+) -> list[tuple[str, str, torch.Tensor]]:
     norms = [(name, "weight_norm", weight.norm()) for name, weight in zip(names, weights, strict=True)]
     for name, gradient in zip(names, gradients, strict=True):
         if gradient is not None:
             norms.append((name, "grad_norm", (gradient.coalesce().values() if gradient.is_sparse else gradient).norm()))
     norms += [(name, "update_norm", new.dist(old)) for name, new, old in zip(names, weights, before, strict=False)]
+    return norms
+
+
+def _as_table(norms: list[tuple[str, str, torch.Tensor]]) -> Layers:
     layers: Layers = {}
     for (name, column, _), norm in zip(norms, to_floats([norm for _, _, norm in norms]), strict=True):
         layer = layers.setdefault(name, {})

@@ -100,7 +100,7 @@ def _resume(run: Run, saved: Saved, own: Mapping[str, Any]) -> list[str]:
     ours = config.serialize()
     differing = {name for name in config._names() if name in theirs and theirs[name] != ours[name]}
     adopted = differing & settings.adoptable(theirs, run.given, run.in_code, saved.path)
-    config._absorb({k: v for k, v in theirs.items() if k in adopted or k not in ours}, saved.path)
+    config._absorb({k: v for k, v in theirs.items() if k in adopted or k not in ours}, saved.path, check_spelling=False)
     settings.rebuild(run, adopted)
     overruled = sorted((differing & run.in_code) - settings.LOCAL)
     listed = ", ".join(f"{name}={jsonable(getattr(config, name))!r} (saved: {theirs[name]!r})" for name in overruled)
@@ -126,6 +126,11 @@ def _resume(run: Run, saved: Saved, own: Mapping[str, Any]) -> list[str]:
         notes.append(
             f"The run was saved with {then['ranks']} ranks and goes on with {now['ranks']}. No sample is repeated or "
             "missed, but the samples in a step, the steps in an epoch and random draws differ, so it is not exact."
+        )
+    if now["columns"] and then.get("columns", now["columns"]) not in (now["columns"], {}):
+        notes.append(
+            "The run was trained on frames with other columns, or with these in another order, so its weights do not "
+            f"fit this data. Give the frames the columns {next(iter(then['columns'].values()))}, in that order."
         )
     if None not in (now["samples"], then["samples"]) and now["samples"] != then["samples"]:
         notes.append(f"The training data had {then['samples']} samples and has {now['samples']}: the order differs.")

@@ -4,13 +4,14 @@ import functools
 import math
 from typing import Any
 
-from nbtrain._engine import edits
+from nbtrain._engine import edits, switching
 from nbtrain._engine.evaluation import evaluate
 from nbtrain._engine.layers import LayerWatch
 from nbtrain._engine.losses import means
 from nbtrain._engine.run import Run
 from nbtrain._engine.update import Step
 from nbtrain._errors import ConfigError, some, unknown
+from nbtrain._nested import frozen
 from nbtrain._results import StepResult
 from nbtrain._seeding import derive, seed_all
 from nbtrain._signals import signals
@@ -58,7 +59,8 @@ def fetch_window(run: Run, epoch: int, first: int) -> tuple[list[tuple[Any, int]
         source.visit(epoch, first)
         while count < run.applied["grad_accum_steps"] * ranks.size and source.has(epoch, first + count):
             if count % ranks.size == ranks.rank:
-                window.append(source.get(epoch, first + count))
+                batch, samples = source.get(epoch, first + count)
+                window.append((source.pinned(batch, run.device), samples))
             count += 1
     finally:
         signals.abandonable = False
@@ -67,13 +69,14 @@ def fetch_window(run: Run, epoch: int, first: int) -> tuple[list[tuple[Any, int]
 
 def make_step(run: Run, number: int, window: list[tuple[Any, int]]) -> Step:
     """The update that follows `number` finished ones, under that step's own seed."""
-    seed = functools.partial(seed_all, derive(run.seed, "step", run.ranks.rank), number, run.device)
+    seed = functools.partial(seed_all, derive(run.seed, "step", run.ranks.rank), number, run.accelerators)
     step = Step(run, seed, weighted=len(window) > 1 or run.ranks.size > 1)
     step.make(window)
     return step
 
 
 def training_modes(run: Run) -> None:
+    switching.for_training(run.optimizers())
     if kept := run.modes.for_training(run.modules):
         run.notice(f"These submodules are in eval mode and stay so: {some(kept)}. model.train() would train them too.")
 
@@ -88,7 +91,7 @@ def _has_batch(run: Run, index: int) -> bool:
 
 def _fire(run: Run, hook: str) -> None:
     if run.hooks.listeners[hook]:
-        seed_all(derive(run.seed, hook), run.progress.step, run.device)
+        seed_all(derive(run.seed, hook), run.progress.step, run.accelerators)
         run.fire(hook)
 
 
@@ -106,13 +109,19 @@ def _update(run: Run, inspect: bool) -> None:
     progress, groups = run.progress, run.groups
     run.timeline.consider(run)
     run.upcoming = 1
-    _fire(run, "on_train_step_start")
-    if not run.model.training:
-        training_modes(run)
-    window, count = fetch_window(run, progress.epoch, progress.batch)
-    rates = [group.lr for group in groups]
-    watch = LayerWatch(run) if inspect else None
-    step = make_step(run, progress.step, window)
+    before = [frozen(part.state_dict(), on_cpu=False) for part in run.early_parts]
+    try:
+        _fire(run, "on_train_step_start")
+        if not run.model.training:
+            training_modes(run)
+        window, count = fetch_window(run, progress.epoch, progress.batch)
+        rates = [group.lr for group in groups]
+        watch = LayerWatch(run) if inspect else None
+        step = make_step(run, progress.step, window)
+    except BaseException:
+        for part, state in zip(run.early_parts, before, strict=True):
+            part.load_state_dict(state)
+        raise
 
     # From here to the hooks nothing can be interrupted, so the step is counted whole.
     progress.step += 1
@@ -181,7 +190,12 @@ def _end_epoch(run: Run) -> None:
     for group in run.groups:
         if not group.per_update:
             group.step_schedule(progress.score)
-    _after_scores(run, "on_epoch_end", is_best)
+    carried, run.carried = run.carried, {}
+    try:
+        _after_scores(run, "on_epoch_end", is_best)
+    finally:
+        if carried and not run.replaying:  # a replay has it among its edits
+            run.queued.append(("set again", carried))
 
 
 def _after_scores(run: Run, hook: str, is_best: bool) -> None:

@@ -35,7 +35,7 @@ class Losses:
             if name != "loss" and str(name).startswith("update_"):
                 self._has_flags = True
             elif isinstance(value, torch.Tensor):
-                self.values[str(name)] = value.detach() if value.dim() == 0 else value.detach().float().mean()
+                self.values[str(name)] = value.detach() if value.dim() == 0 else _mean(value.detach())
             elif isinstance(value, int | float | np.number):
                 self.values[str(name)] = float(value)
         if not self.given:  # Coqui's way to skip an optimizer
@@ -77,12 +77,17 @@ class Losses:
         self.objectives.append((loss, groups))
 
 
+def _mean(values: torch.Tensor) -> torch.Tensor:
+    return (values if values.dtype is torch.float64 else values.float()).mean()
+
+
 def to_floats(values: list[Any]) -> list[float]:
     """Numbers and one-value tensors as floats, waiting for an accelerator only once."""
     far = [i for i, value in enumerate(values) if not getattr(value, "is_cpu", True)]
     if far:
         device = values[far[0]].device
-        fetched = torch.stack([values[i].detach().reshape(()).to(device, torch.float32) for i in far]).tolist()
+        dtype = torch.float32 if device.type == "mps" else torch.float64  # MPS has no float64
+        fetched = torch.stack([values[i].detach().reshape(()).to(device, dtype) for i in far]).tolist()
         values = list(values)
         for i, value in zip(far, fetched, strict=True):
             values[i] = value

@@ -41,9 +41,13 @@ def _accuracy(outputs: torch.Tensor, targets: torch.Tensor, criterion: Any) -> t
     if outputs.numel() == targets.numel():
         is_known = isinstance(criterion, nn.BCELoss | nn.BCEWithLogitsLoss)
         is_wide = outputs.dim() > 1 and outputs.shape == targets.shape and outputs.shape[1] > 1
-        if not (is_wide and (by_class or (not is_known and bool((targets.sum(1) == 1).all())))):
-            guesses = outputs.reshape(targets.shape) > _threshold(outputs, criterion)
-            return (guesses == (targets > 0.5)).float().mean(), targets.numel()
+        if not (is_wide and by_class):
+            right = (outputs.reshape(targets.shape) > _threshold(outputs, criterion)) == (targets > 0.5)
+            if is_known or not is_wide:
+                return right.float().mean(), targets.numel()
+            is_one_hot, by_row = (targets.sum(1) == 1).all(), outputs.argmax(1) == targets.argmax(1)
+            share = torch.where(is_one_hot, by_row.sum() / by_row.numel(), right.float().mean())
+            return share, torch.where(is_one_hot, by_row.numel(), targets.numel())
         guesses, targets = outputs.argmax(1), targets.argmax(1)
     elif outputs.shape[:1] + outputs.shape[2:] == targets.shape and (by_class or outputs.shape[:-1] != targets.shape):
         guesses = outputs.argmax(1)
@@ -55,12 +59,12 @@ def _accuracy(outputs: torch.Tensor, targets: torch.Tensor, criterion: Any) -> t
     return (guesses == targets).sum() / counted.clamp(min=1), counted
 
 
-def _threshold(outputs: torch.Tensor, criterion: Any) -> float:
+def _threshold(outputs: torch.Tensor, criterion: Any) -> Any:
     """0 for logits and 0.5 for probabilities. Under a loss of the user's own, only the values can tell which."""
     if isinstance(criterion, nn.BCEWithLogitsLoss):
         return 0.0
     is_known = isinstance(criterion, nn.BCELoss | nn.MSELoss | nn.L1Loss)
-    return 0.5 if is_known or bool(((outputs >= 0) & (outputs <= 1)).all()) else 0.0
+    return 0.5 if is_known else 0.5 * ((outputs >= 0) & (outputs <= 1)).all()
 
 
 def _mean_error(name: str, power: int) -> Callable[..., tuple[Any, Any]]:

@@ -1,17 +1,14 @@
-"""The model's state beyond its parameters: the modes of its submodules, and its buffers."""
+"""The modes of a model's submodules, and which of its parameters are frozen."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
 
-import torch
 from torch import nn
 
+from nbtrain._compat.huggingface import is_as_loaded, is_pretrained, pretrained_parts
 from nbtrain._nested import unwrap
 
 Named = list[tuple[str, nn.Module]]
-
-_SMALL = 2**16  # buffers of up to this many values are copied before every step
 
 
 class Modes:
@@ -53,43 +50,34 @@ class Modes:
             self.put(in_eval)
         names = set(in_eval) - {""}
         new = [n for n in in_eval if n in names and n.rpartition(".")[0] not in names and n not in self._told]
+        parts = {name: unwrap(self._model).get_submodule(name) for name in new}
+        new = [name for name, part in parts.items() if _is_trainable(part) or not is_pretrained(part)]
         self._told.update(new)
         return new
 
-    @contextlib.contextmanager
-    def evaluating(self) -> Iterator[None]:
-        before = [(module, module.training) for module in self._model.modules()]
-        try:
-            self._model.eval()
-            yield
-        finally:
-            self._model.train(before[0][1])  # a module's own `train` may do more than set the flag
-            for module, training in before:
+
+@contextlib.contextmanager
+def in_eval_mode(roots: Iterable[nn.Module]) -> Iterator[None]:
+    before = {root: [(module, module.training) for module in root.modules()] for root in roots}
+    try:
+        for root in before:
+            root.eval()
+        yield
+    finally:
+        for root, modes in before.items():
+            root.train(modes[0][1])  # a module's own `train` may do more than set the flag
+            for module, training in modes:
                 if module.training != training:
                     module.training = training
 
 
-class Buffers:
-    """A copy of the model's buffers, such as normalisation statistics, from before work that may be undone."""
+def start_pretrained_parts(model: nn.Module) -> None:
+    """`from_pretrained` leaves a model in eval mode, which the user did not choose. One that is to train leaves it."""
+    loaded = [part for part in pretrained_parts(model) if is_as_loaded(part) and _is_trainable(part)]
+    is_wholly_in_eval = not any(module.training for module in model.modules())
+    for part in [model] if loaded and is_wholly_in_eval else loaded:
+        part.train()
 
-    def __init__(self, modules: Named) -> None:
-        self._slots = [(module._buffers, name) for _, module in modules for name in module._buffers]
-        self._kept: list[tuple[Any, Any, int] | None] = [None] * len(self._slots)
 
-    def keep(self) -> None:
-        for index, (owner, name) in enumerate(self._slots):
-            buffer, kept = owner[name], self._kept[index]
-            if buffer is None or buffer.is_inference():
-                self._kept[index] = (buffer, None, 0)
-            # A large buffer is mostly a constant table. A small one may change unseen: batch norm bumps no version.
-            elif kept is None or kept[0] is not buffer or kept[2] != buffer._version or buffer.numel() <= _SMALL:
-                self._kept[index] = (buffer, buffer.detach().clone(), buffer._version)
-
-    def restore(self) -> None:
-        with torch.no_grad():
-            for (owner, name), kept in zip(self._slots, self._kept, strict=True):
-                if kept is None:
-                    continue
-                owner[name], copy, version = kept
-                if copy is not None and (copy.numel() <= _SMALL or version != kept[0]._version):
-                    (kept[0] if kept[0].shape == copy.shape else kept[0].resize_as_(copy)).copy_(copy)
+def _is_trainable(module: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in module.parameters())

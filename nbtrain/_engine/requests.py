@@ -6,6 +6,7 @@ from typing import Any
 from nbtrain._engine import building, calls, edits, evaluation, loop
 from nbtrain._engine.run import Run
 from nbtrain._engine.snapshots import Snapshot
+from nbtrain._engine.state import capture_for_file
 from nbtrain._errors import ConfigError
 from nbtrain._results import Status
 from nbtrain.data._sources import Source
@@ -27,7 +28,7 @@ def edit(run: Run, values: dict[str, Any]) -> None:
         return
     if run.at_boundary:
         with calls.looking(run):
-            edits.apply(run, "set", values)
+            edits.apply_from_outside(run, values)
         run.view.changed(run)
     else:
         run.queued.append(("set", values))
@@ -36,6 +37,11 @@ def edit(run: Run, values: dict[str, Any]) -> None:
 def save(run: Run, path: Any) -> Path:
     if not run.at_boundary:
         return run.saver.request(run, path)
+    try:
+        with calls.looking(run):
+            pass
+    except ConfigError as error:  # a wrong assignment to the config is undone, and must not cost the save
+        run.notice(str(error))
     with calls.looking(run):
         written = run.saver.request(run, path)
         edits.apply_queued(run)
@@ -75,7 +81,7 @@ def save_best(run: Run) -> Path | None:
         elif progress.best_step != progress.step:
             return None
         if run.ranks.rank == 0:
-            run.saver.best = Snapshot.of(run)
+            run.saver.best = Snapshot.of(run, capture_for_file(run))
             try:
                 run.saver.flush_best(run)
             finally:

@@ -1,5 +1,6 @@
 """Everything that one run is made of. The other modules of the engine are functions of it."""
 
+import contextlib
 import math
 import threading
 import time
@@ -13,16 +14,18 @@ import torch
 from torch import nn
 
 from nbtrain._config import TrainerConfig, TrainingArgs
-from nbtrain._engine.devices import Placer, Precision
+from nbtrain._config.values import jsonable
 from nbtrain._engine.groups import Group
 from nbtrain._engine.hooks import Hooks
 from nbtrain._engine.metrics import Metrics
-from nbtrain._engine.modules import Buffers, Modes, Named
+from nbtrain._engine.modules import Modes, Named
+from nbtrain._engine.placing import MixedDtypes, Placer, widened
+from nbtrain._engine.precision import Precision
 from nbtrain._engine.progress import Call, Progress
 from nbtrain._engine.ranks import Ranks
+from nbtrain._engine.undo import Undo
 from nbtrain._engine.view import View
 from nbtrain._history import Event, History
-from nbtrain._nested import map_tensors
 from nbtrain._results import Status, StepResult
 from nbtrain.data._sources import Source
 from nbtrain.recipes import Recipe
@@ -57,7 +60,7 @@ class Run:
     model: nn.Module
     recipe: Recipe
     modes: Modes
-    buffers: Buffers
+    undo: Undo
     placer: Placer
     precision: Precision
     metrics: Metrics
@@ -71,6 +74,8 @@ class Run:
         self.applied: dict[str, Any] = {}  # the settings that the parts were built from; also faster to read
         self.built_with: dict[str, Any] = {}  # lr and the like, before any assignment to the config
         self.seed = 0
+        self.accelerators: tuple[torch.device, ...] = ()
+        self.columns: dict[Any, list[Any]] = {}  # the column labels of the training frames
         self.ranks = Ranks()
         self.criterion: Any = None
         self.train: Source | None = None
@@ -82,6 +87,7 @@ class Run:
         self.changes_part_way = False
         self.target, self.sign = "loss", 1.0  # sign * score is lower when better
         self.callbacks: list[Any] = []
+        self.early_parts: list[Any] = []  # those with a state that on_train_step_start may change
         self.hooks = Hooks(())
         self.knobs: dict[str, Knob] = {}
 
@@ -89,6 +95,7 @@ class Run:
         self.history = History()
         self.inputs: list[tuple[int, int, str, dict[str, Any]]] = []  # edits and skips: step, moves, kind, values
         self.last: StepResult | None = None
+        self.carried: dict[str, Any] = {}  # edits to make again when the unfinished end of an epoch is done
 
         self.call: Call | None = None
         self.background: Background | None = None
@@ -121,13 +128,13 @@ class Run:
         length = self.train.length if self.train else None
         return None if length is None else math.ceil(length / self.batches_per_step)
 
-    def criterion_modules(self) -> Named:
-        criteria = self.criterion if isinstance(self.criterion, list) else [self.criterion]
-        return [named for one in criteria if isinstance(one, nn.Module) for named in one.named_modules()]
-
     def settings(self) -> dict[str, Any]:
         """The config as it is stored. Assignments to `lr` and the like are stored as edits instead."""
-        return {**self.config.serialize(), **self.built_with}
+        try:
+            values = jsonable(self.config.serialize())
+        except Exception:  # a subclass's own method has failed
+            values = TrainerConfig.serialize(self.config)
+        return {**values, **jsonable(self.applied), **jsonable(self.built_with)}  # an assignment may be unchecked still
 
     def request_end(self, status: Status, reason: str = "") -> None:
         """Have the running call end at the next step boundary. The strongest request wins."""
@@ -147,16 +154,30 @@ class Run:
         if self.call is not None and time.monotonic() >= self.view.due:
             self.view.poll(self, self.call)
 
-    def prepare(self, batch: Any) -> Any:
-        return self.recipe._on_device(self.placer(self.recipe.format_batch(batch)))
+    def criteria(self) -> list[nn.Module]:
+        """Those that are modules."""
+        listed = self.criterion if isinstance(self.criterion, list) else [self.criterion]
+        return [one for one in listed if isinstance(one, nn.Module)]
 
-    def widened(self, outputs: Any) -> Any:
-        """Outputs of mixed precision in float32, which NumPy and metrics can take."""
-        dtype = self.precision.dtype
-        return outputs if dtype is None else map_tensors(lambda t: t.float() if t.dtype == dtype else t, outputs)
+    def optimizers(self) -> list[Any]:
+        return [group.optimizer for group in self.groups]
+
+    def place(self, formatted: Any) -> Any:
+        return self.recipe._on_device(self.placer(formatted))
+
+    def prepare(self, batch: Any) -> Any:
+        return self.place(self.recipe.format_batch(batch))
+
+    def computing(self) -> contextlib.AbstractContextManager[Any]:
+        """The context of a forward pass."""
+        is_mixed = self.precision.dtype is None and self.placer.mixes_dtypes
+        return MixedDtypes() if is_mixed else self.precision.autocast()
 
     def metric_inputs(self, batch: Any, outputs: Any) -> tuple[Any, Any]:
-        return self.widened(self.recipe.metric_inputs(batch, outputs))
+        return widened(self.recipe.metric_inputs(batch, outputs))
+
+    def notice_once(self, text: str) -> None:
+        self.notice(text, once=True)
 
     def event(self, kind: str, /, **detail: Any) -> None:
         if not self.replaying:

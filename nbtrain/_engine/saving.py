@@ -2,15 +2,18 @@
 
 import contextlib
 import os
+import shutil
 import time
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+from nbtrain._compat import coqui
 from nbtrain._engine.exporting import checkpoint_of, config_json
 from nbtrain._engine.run import Run
 from nbtrain._engine.snapshots import Snapshot
-from nbtrain._engine.state import capture
+from nbtrain._engine.state import capture_for_file
 from nbtrain._errors import CheckpointError, shown
 from nbtrain._seeding import KeptRandomState
 from nbtrain._signals import signals
@@ -37,6 +40,7 @@ class Saver:
         self._in_hook = False
         self._last_chance: Any = None
         self.plan(run)
+        self._first_folder = self.folder.path
 
     def plan(self, run: Run) -> None:
         """Go on in a new folder, to be made at the first write."""
@@ -53,7 +57,6 @@ class Saver:
         self._behind = step
         self.retired = ""  # a former target, by which the folder's best model was picked
         self._checked = False
-        self._config = b""
 
     def begin(self, run: Run, *, claim: bool) -> None:
         """Before training: find out now, not hours later, that the folder cannot be written."""
@@ -116,8 +119,8 @@ class Saver:
         """Write the present state under a name that is never pruned, moved or taken for the newest."""
         path = self.folder.path
         if run.ranks.rank == 0:
-            path = self.made_folder(run) / f"branch-{run.progress.step}-{stamp()}{run.config.checkpoint_suffix}"
-            write_checkpoint(checkpoint_of(run, capture(run), run.history, run.inputs), path)
+            path = self.made_folder(run) / f"branch-{run.progress.step}-{stamp()}{run.applied['checkpoint_suffix']}"
+            write_checkpoint(checkpoint_of(run, capture_for_file(run), run.history, run.inputs), path)
         return run.ranks.gather(path)[0]
 
     def made_folder(self, run: Run) -> Path:
@@ -130,7 +133,7 @@ class Saver:
         self._tick = time.monotonic()
 
     def path_for(self, run: Run, path: str | os.PathLike[str] | None = None) -> Path:
-        name = f"checkpoint_{run.progress.step + run.upcoming}{run.config.checkpoint_suffix}"
+        name = f"checkpoint_{run.progress.step + run.upcoming}{run.applied['checkpoint_suffix']}"
         if path is None:
             return self.folder.path / name
         target = Path(path).expanduser().absolute()
@@ -164,7 +167,9 @@ class Saver:
             run.call.checkpoint = target
         self._in_hook = True
         try:
-            with KeptRandomState(run.device) if run.hooks.listeners["on_checkpoint"] else contextlib.nullcontext():
+            with (
+                KeptRandomState(run.accelerators) if run.hooks.listeners["on_checkpoint"] else contextlib.nullcontext()
+            ):
                 run.fire("on_checkpoint")
         finally:
             self._in_hook = False
@@ -179,10 +184,13 @@ class Saver:
         rotating = [name for name in self.rotating if not (is_ours and name == target.name)]
         if automatic and is_ours and (target.name in self.rotating or not target.exists()):
             rotating.append(target.name)
-        pruned, rotating = rotating[: -run.config.save_n_checkpoints], rotating[-run.config.save_n_checkpoints :]
+        pruned, rotating = (
+            rotating[: -run.applied["save_n_checkpoints"]],
+            rotating[-run.applied["save_n_checkpoints"] :],
+        )
         run.event("save", path=shown(target))
         try:
-            contents = checkpoint_of(run, capture(run), run.history, run.inputs)
+            contents = checkpoint_of(run, capture_for_file(run), run.history, run.inputs)
             contents["nbtrain"]["rotating"] = rotating
             write_checkpoint(contents, target)
         except BaseException:
@@ -196,12 +204,12 @@ class Saver:
     def keep_best(self, run: Run) -> None:
         """The present weights are the best so far. They are written soon, but not many times a second."""
         if run.config.save_checkpoints and run.ranks.rank == 0:
-            self.best = Snapshot.of(run)
+            self.best = Snapshot.of(run, capture_for_file(run))
             if not run.replaying and (run.config.save_all_best or time.monotonic() >= self._best_due):
                 self.flush_best(run)
 
     def best_path(self, run: Run) -> Path:
-        return self.folder.path / f"best_model{run.config.checkpoint_suffix}"
+        return self.folder.path / f"best_model{run.applied['checkpoint_suffix']}"
 
     def flush_best(self, run: Run) -> None:
         if self._last_chance is not None:
@@ -209,7 +217,7 @@ class Saver:
         best = self.best
         if best is None or run.replaying:
             return
-        began, config = time.monotonic(), run.config
+        began, config = time.monotonic(), SimpleNamespace(**run.applied)
         history = run.history._cut(best.lengths)
         history.events = [event for event in history.events if event.step <= best.step]
         contents = checkpoint_of(run, best.state, history, run.inputs[: best.inputs])
@@ -283,10 +291,31 @@ class Saver:
             self.created.add(self.folder.path)
         if tidy:
             self.catch_up(run)
-        path, config = self.folder.path / "config.json", config_json(run) if tidy else self._config
-        if config != self._config or (tidy and not path.exists()):
-            write_file(path, lambda file: file.write(config))
-            self._config = config
+        if tidy:
+            self._write_config(run)
+
+    def _write_config(self, run: Run) -> None:
+        """Each checkpoint holds the settings too, so a failure here must not stop one."""
+        path = self.folder.path / "config.json"
+        try:
+            if self._first_folder != self.folder.path:
+                self._bring_own_files(run)
+            config = config_json(run)
+            if not path.is_file() or path.read_bytes() != config:
+                write_file(path, lambda file: file.write(config))
+        except Exception as error:
+            cause = error.__cause__ or error
+            run.notice_once(
+                f"{shown(path)} could not be written ({getattr(cause, 'strerror', cause)}). Checkpoints still are, and "
+                "they hold the settings."
+            )
+
+    def _bring_own_files(self, run: Run) -> None:
+        """A model has written files into the folder in which the run began, and the run has gone to another."""
+        source, self._first_folder = self._first_folder, self.folder.path
+        moved = coqui.move_files(run.config._extra, source, self.folder.path)
+        if moved and {path.name for path in source.iterdir()} <= {"config.json", *(path.name for path in moved)}:
+            shutil.rmtree(source)
 
     def _remove(self, paths: list[Path]) -> None:
         for path in paths:

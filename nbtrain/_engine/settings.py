@@ -7,17 +7,17 @@ from typing import Any
 
 import coqpit
 
+from nbtrain._compat import coqui
 from nbtrain._config import TrainerConfig, TrainingArgs
 from nbtrain._config.files import read_json
 from nbtrain._config.values import has_stand_in
 from nbtrain._engine import building, edits
-from nbtrain._engine.devices import Precision
 from nbtrain._engine.run import Given, Run
-from nbtrain._errors import ConfigError
+from nbtrain._errors import ConfigError, unknown
 from nbtrain._nested import sketch
 
 LOCAL = {"device", "display", "output_path"}  # they belong to this machine, so saved values are not taken
-OF_DATA = {"batch_size", "eval_batch_size", "shuffle", "check_finite_data", "training_seed"}
+OF_DATA = {"batch_size", "eval_batch_size", "shuffle", "drop_last", "check_finite_data", "training_seed"}
 OF_OPTIMIZER = {"optimizer", "optimizer_params", "lr", "weight_decay"}
 OF_SCHEDULE = {"lr_scheduler", "lr_scheduler_params", "scheduler_after_epoch"}
 OF_RECIPE = {"recipe", "recipe_params"}
@@ -29,11 +29,14 @@ def settle(config: Any, args: TrainingArgs, given: Given, keywords: dict[str, An
 
     Later origins win: the continued folder's config.json, `config_path`, `config`, keywords.
     """
-    if not isinstance(config, TrainerConfig):
-        if not isinstance(config, Mapping | coqpit.Coqpit | None):
-            raise ConfigError(f"config is {sketch(config)}; expected a TrainerConfig. For a file, use config_path.")
-        values = dict(vars(config) if isinstance(config, coqpit.Coqpit) else config or {})
-        config = TrainerConfig().deserialize({key: value for key, value in values.items() if key[0] != "_"})
+    if isinstance(config, coqpit.Coqpit) and not isinstance(config, TrainerConfig):
+        config = coqui.as_settings(config)
+    elif isinstance(config, Mapping | None) and not isinstance(config, TrainerConfig):
+        config = TrainerConfig().deserialize({k: v for k, v in (config or {}).items() if not str(k).startswith("_")})
+    elif not isinstance(config, TrainerConfig):
+        raise ConfigError(f"config is {sketch(config)}; expected a TrainerConfig. For a file, use config_path.")
+    for name in keywords.keys() - {*config._names(), *config._extra}:
+        raise unknown("setting", name, [*config._names(), *vars(given), "metrics", "callbacks", "knobs"])
     keywords = dict(keywords)
     for argument, name in (("optimizer", "optimizer"), ("scheduler", "lr_scheduler"), ("recipe", "recipe")):
         value = getattr(given, argument)
@@ -45,13 +48,13 @@ def settle(config: Any, args: TrainingArgs, given: Given, keywords: dict[str, An
     if keywords.get("precision"):
         keywords.setdefault("mixed_precision", True)
     asked = config._with(keywords)
-    result, in_code = asked.copy(), set(asked._given)
+    result, in_code = asked.copy(), {*asked._given, *asked._extra}
     if args.continue_path:
         folder = Path(args.continue_path).expanduser()
         if (file := (folder if folder.is_dir() else folder.parent) / "config.json").is_file():
             saved = result._translate(read_json(file))
             names = adoptable(saved, given, in_code, file)
-            result._absorb({k: v for k, v in saved.items() if k in names or k not in result._names()}, file)
+            result._absorb({k: v for k, v in saved.items() if k in names or not result.has(k)}, file)
     if args.config_path:
         values = result._translate(read_json(args.config_path))
         result._absorb({key: value for key, value in values.items() if key not in in_code}, args.config_path)
@@ -100,7 +103,7 @@ def rebuild(run: Run, changed: Iterable[str]) -> None:
         building.build_data(run)
     run.recipe._steps_per_epoch = run.steps_per_epoch
     if names & {"mixed_precision", "precision"}:
-        run.precision = Precision(run.config, run.device)
+        run.precision = building.precision_for(run)
     building.build_target(run)
     if names & (OF_OPTIMIZER | OF_SCHEDULE | OF_RECIPE):
         building.build_groups(run)
@@ -132,7 +135,7 @@ def follow_config(run: Run) -> None:
     run.in_code |= changed - set(live)
     note_applied(run)
     if live:
-        edits.apply(run, "set", live)
+        edits.apply_from_outside(run, live)
     if (run.target, run.sign) != (before["target"], before["sign"]):
         run.progress.forget_best()
         run.saver.retired = before["target"]

@@ -28,8 +28,9 @@ def start(run: Run, model: Any) -> None:
     for background in list(Background.running):
         if unwrap(background.run.model) is inner:
             background.end(("paused", "a new trainer has taken the model"))
+    settings.note_applied(run)
     run.saver, run.timeline = Saver(run), Timeline()
-    run.hooks = Hooks([run.recipe, inner])
+    run.hooks = Hooks([run.recipe, inner], run.recipe)
     run.fire("on_init_start")  # a Coqui model may still change itself here
     building.build_parts(run)
     for knob in run.knobs.values():
@@ -68,5 +69,5 @@ def _report_unused_settings(run: Run) -> None:
     if "batch_size" in asked and isinstance(run.given.train_data, list) and run.train and not run.train.batch_size:
         run.notice(
             "batch_size is not used: the items of a list are taken for batches. If they are samples, pass "
-            "collate_fn=nbtrain.data.pad_collate."
+            "collate_fn=torch.utils.data.default_collate."
         )

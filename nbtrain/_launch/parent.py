@@ -58,7 +58,8 @@ def supervise(make_trainer: Callable[[], Any], nprocs: int, goal: dict[str, int]
 @contextlib.contextmanager
 def _ranks(folder: Path, nprocs: int) -> Iterator[list[Any]]:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    shared = {"WORLD_SIZE": str(nprocs), "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    shared = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    shared |= {"WORLD_SIZE": str(nprocs), "LOCAL_WORLD_SIZE": str(nprocs)}
     shared["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS") or str(max(1, torch.get_num_threads() // nprocs))
     shared["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
     shared["MPLBACKEND"] = "agg"  # a kernel names its inline backend here

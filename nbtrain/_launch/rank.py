@@ -60,7 +60,10 @@ def main(folder: Path) -> None:
 def _build(folder: Path, rank: int, size: int) -> tuple[Trainer, dict[str, Any]]:
     job = pickle.loads((folder / "job").read_bytes())
     sys.path[:] = job["path"]
-    backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+    has_own_gpu = torch.cuda.is_available() and torch.cuda.device_count() >= size
+    if has_own_gpu:
+        torch.cuda.set_device(rank)  # so that `.cuda()` in the user's function means this rank's GPU
+    backend = "cpu:gloo,cuda:nccl" if has_own_gpu and dist.is_nccl_available() else "gloo"
     dist.init_process_group(backend, init_method=(folder / "meeting").as_uri(), rank=rank, world_size=size)
     for seed in (torch.manual_seed, np.random.seed, random.seed):  # a random split must come out alike on all ranks
         seed(job["seed"])

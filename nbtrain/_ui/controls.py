@@ -131,11 +131,11 @@ class Controls:
                 self._images[""].layout = self._own(widgets.Layout(flex="1 1 480px", min_width="0", max_width="800px"))
                 return
             if self._tabs is None:
-                self._tabs = self._make(widgets.Tab, "tabs", children=[self._pictures], titles=["Curves"])
+                self._tabs = self._make(widgets.Tab, "tabs", children=[self._pictures])
+                self._tabs.set_title(0, "Curves")  # ipywidgets 7 has no `titles`
                 self._body.children = [self._tabs]
-            titles = (*self._tabs.titles, name)
             self._tabs.children += (image,)
-            self._tabs.titles = titles
+            self._tabs.set_title(len(self._tabs.children) - 1, name)
         with self._images[name].hold_sync():
             self._images[name].format, self._images[name].value = "png", data
 
@@ -155,6 +155,8 @@ class Controls:
             if style.klass not in self._styles:
                 self._styles[style.klass] = self._own(style.klass())
             options["style"] = self._styles[style.klass]
+        if "tooltip" in options and "tooltip" not in kind.class_traits():  # ipywidgets 7
+            del options["tooltip"]
         return self._own(kind(_dom_classes=[f"nbtrain-{css}"], **{"layout": self._layout, **options}))
 
     def _row(self, children: list[Any]) -> Any:

@@ -1,6 +1,7 @@
 """The base class of callbacks."""
 
 import numbers
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -19,6 +20,29 @@ def positive(name: str, value: Any, kind: type = numbers.Integral) -> Any:
     if value is not None and (isinstance(value, bool) or not isinstance(value, kind) or not value > 0):  # type: ignore[operator]
         raise ConfigError(f"{name} must be a {'whole ' * (kind is numbers.Integral)}number above 0; got {value!r}.")
     return value
+
+
+class PerTrainer:
+    """A callback's state, kept apart for each trainer that the callback is given to."""
+
+    def __init__(self, **initial: Any) -> None:
+        self._initial, self._latest = initial, dict(initial)
+        self._states: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+        self._is_taken = False
+
+    def of(self, trainer: Any) -> dict[str, Any]:
+        """That trainer's state; for None, the one last used."""
+        if trainer is not None:
+            if trainer not in self._states:
+                self._states[trainer] = dict(self._initial) if self._is_taken else self._latest
+            self._latest, self._is_taken = self._states[trainer], True
+        return self._latest
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_states": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _states=weakref.WeakKeyDictionary())
 
 
 class Callback:

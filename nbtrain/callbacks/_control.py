@@ -5,7 +5,23 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from nbtrain._errors import ConfigError
-from nbtrain.callbacks._base import Callback, positive
+from nbtrain.callbacks._base import Callback, PerTrainer, positive
+
+
+class _Stateful(Callback):
+    _state: PerTrainer
+
+    def on_init_start(self, trainer: Any) -> None:
+        self._state.of(trainer)
+
+    def state_dict(self, trainer: Any = None) -> dict[str, Any]:
+        """The state of that trainer's run; by default, of the one that last used this callback."""
+        return dict(self._state.of(trainer))
+
+    def load_state_dict(self, state: dict[str, Any], trainer: Any = None) -> None:
+        """Take a saved state."""
+        own = self._state.of(trainer)
+        own.update({key: state[key] for key in own})
 
 
 class PauseAt(Callback):
@@ -33,7 +49,7 @@ def _counts(name: str, given: Any) -> set[int]:
     return {positive(name, value) for value in listed if value is not None}
 
 
-class PauseWhen(Callback):
+class PauseWhen(_Stateful):
     """Pause when `predicate(trainer)` turns true. It is asked after each step, evaluation and epoch.
 
     While it stays true the run can go on; it pauses again only after it has been false.
@@ -47,22 +63,15 @@ class PauseWhen(Callback):
         name = getattr(predicate, "__name__", "<lambda>")
         self._predicate = predicate
         self._reason = reason or f"{'the PauseWhen condition' if name == '<lambda>' else name} became true"
-        self._held = False
+        self._state = PerTrainer(held=False)
 
     def on_train_step_end(self, trainer: Any) -> None:
-        held, self._held = self._held, trainer.last is not None and bool(self._predicate(trainer))
-        if self._held and not held:
+        state = self._state.of(trainer)
+        held, state["held"] = state["held"], trainer.last is not None and bool(self._predicate(trainer))
+        if state["held"] and not held:
             trainer.pause(self._reason)
 
     on_eval_end = on_epoch_end = on_train_step_end
-
-    def state_dict(self) -> dict[str, Any]:
-        """Whether the predicate held when last asked."""
-        return {"held": self._held}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take a saved state."""
-        self._held = state["held"]
 
 
 class Checkpoint(Callback):
@@ -87,7 +96,7 @@ class Checkpoint(Callback):
             trainer._run.saver.request(trainer._run, automatic=True)
 
 
-class EarlyStopping(Callback):
+class EarlyStopping(_Stateful):
     """Stop and save when `config.target_loss` has not improved by more than `min_delta` in `patience` evaluations.
 
     Without evaluation it counts epochs, and watches their training mean. A later `fit` starts a new count.
@@ -96,33 +105,23 @@ class EarlyStopping(Callback):
     def __init__(self, patience: int = 5, min_delta: float = 0.0) -> None:
         self._patience = positive("patience", patience)
         self._min_delta = positive("min_delta", min_delta or None, numbers.Real) or 0.0
-        self._target: list[Any] = []
-        self._best: float | None = None
-        self._waited = 0
+        self._state = PerTrainer(target=[], best=None, waited=0)
 
     def on_eval_end(self, trainer: Any) -> None:
-        run = trainer._run
+        run, state = trainer._run, self._state.of(trainer)
         score = run.progress.score
         if score is None:
             return
-        if self._target != [run.target, run.sign]:
-            self._target, self._best, self._waited = [run.target, run.sign], None, 0
-        if score == score and (self._best is None or run.sign * (self._best - score) > self._min_delta):
-            self._best, self._waited = score, 0
+        if state["target"] != [run.target, run.sign]:
+            state.update(target=[run.target, run.sign], best=None, waited=0)
+        if score == score and (state["best"] is None or run.sign * (state["best"] - score) > self._min_delta):
+            state.update(best=score, waited=0)
             return
-        self._waited += 1
-        if self._waited >= self._patience:
-            self._waited = 0
+        state["waited"] += 1
+        if state["waited"] >= self._patience:
+            state["waited"] = 0
             trainer.stop(f"{run.target} has not improved in {self._patience} evaluations")
 
     def on_epoch_end(self, trainer: Any) -> None:
         if trainer._run.progress.evaluated_at != trainer.total_steps_done:
             self.on_eval_end(trainer)
-
-    def state_dict(self) -> dict[str, Any]:
-        """What is watched, its best score, and the evaluations since."""
-        return {"target": self._target, "best": self._best, "waited": self._waited}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take a saved state."""
-        self._target, self._best, self._waited = state["target"], state["best"], state["waited"]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from nbtrain._engine.losses import to_floats
 from nbtrain._history import History
 from nbtrain._nested import tensors_in, unwrap
 from nbtrain.callbacks._base import Callback, positive
@@ -66,9 +67,8 @@ class LayerStats(Callback):
         for name, module in _leaves(trainer.model):
             if gradients := [p.grad.to_dense() for p in module.parameters() if p.grad is not None]:
                 values[f"{name}/grad_norm"] = torch.nn.utils.get_total_norm(gradients)
-        trainer.history._record(
-            trainer.total_steps_done, "layer/", {key: float(value) for key, value in values.items()}
-        )
+        numbers = to_floats(list(values.values()))
+        trainer.history._record(trainer.total_steps_done, "layer/", dict(zip(values, numbers, strict=True)))
         self.on_init_end(trainer)
 
     def on_keyboard_interrupt(self, trainer: Any) -> None:

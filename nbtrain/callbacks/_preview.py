@@ -24,7 +24,9 @@ class Preview(Callback):
     disturb training and its random samples hold still. It is drawn at most every `every_steps` steps, less often
     when drawing would slow training, and never without a panel.
 
-    >>> Preview(lambda trainer: trainer.model.decoder(torch.randn(16, 2)).view(16, 8, 8), every_steps=50)
+    >>> def samples(trainer):
+    ...     return trainer.model.decoder(torch.randn(16, 2, device=trainer.device)).view(16, 8, 8)
+    >>> Preview(samples, every_steps=50)
     """
 
     def __init__(self, fn: Callable[..., Any], every_steps: int = 1, *, name: str | None = None) -> None:
@@ -47,8 +49,8 @@ class Preview(Callback):
         trainer = reference()
         run, ax = trainer._run, figure.add_subplot()
         ax.set_title(f"{self._name}, step {trainer.total_steps_done}")
-        with KeptRandomState(run.device), undisturbed(run):
-            seed_all(derive(run.seed, "preview"), 0, run.device)
+        with KeptRandomState(run.accelerators), undisturbed(run):
+            seed_all(derive(run.seed, "preview"), 0, run.accelerators)
             result = self._fn(*(trainer, ax)[: self._arguments])
         if self._arguments > 1:
             return None

@@ -8,13 +8,20 @@ import numpy as np
 import torch
 
 from nbtrain._errors import DatasetError
+from nbtrain._nested import comes_from
+from nbtrain.data._frames import check_indexes, check_mask, is_frame
 
 _CHUNK = 2**22  # values checked at a time, so that the check needs little memory
 
 
 def is_array(value: Any) -> bool:
     """Whether this is a tensor, a NumPy array, or a pandas frame or series."""
-    return isinstance(value, torch.Tensor | np.ndarray) or (hasattr(value, "to_numpy") and hasattr(value, "iloc"))
+    is_pandas = hasattr(value, "to_numpy") and hasattr(value, "iloc")
+    return isinstance(value, torch.Tensor | np.ndarray) or is_pandas or is_frame(value) or _is_sparse_matrix(value)
+
+
+def _is_sparse_matrix(value: Any) -> bool:
+    return hasattr(value, "toarray") and comes_from(value, "scipy")
 
 
 def is_arrays(data: Any) -> bool:
@@ -34,7 +41,7 @@ class Arrays:
     """Columns of equal length. It is also a map-style dataset."""
 
     def __init__(self, data: Any, name: str, *, check_finite: bool) -> None:
-        self._pack: Callable[[list[torch.Tensor]], Any]
+        self._pack: Callable[[list[Any]], Any]
         if isinstance(data, Mapping):
             keys = list(data)
             named = {f"{name}[{key!r}]": data[key] for key in keys}
@@ -50,6 +57,8 @@ class Arrays:
         if len(set(lengths.values())) > 1:
             listed = ", ".join(f"{label} has {length}" for label, length in lengths.items())
             raise DatasetError(f"The arrays must have one row for each sample, but their lengths differ: {listed}.")
+        check_indexes(named)
+        self.whole = self._pack(self.columns)
         if check_finite:
             for label, column in zip(named, self.columns, strict=True):
                 _check_finite(column, label)
@@ -62,21 +71,53 @@ class Arrays:
 
     def gather(self, rows: torch.Tensor) -> Any:
         """These rows as a batch. It is always a copy, so that a model that works in place cannot spoil the data."""
-        return self._pack([c.index_select(0, rows if c.is_cpu else rows.to(c.device)) for c in self.columns])
+        return self._pack([c.index_select(0, rows) if c.is_cpu else _on_device(c, rows) for c in self.columns])
 
 
-def _tensor(column: Any, label: str) -> torch.Tensor:
+def _on_device(column: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    return column.index_select(0, rows.to(column.device, non_blocking=column.is_cuda))
+
+
+class _Converted:
+    """An array that torch cannot index as it is. It may be larger than memory, so it is converted batch by batch."""
+
+    is_cpu, is_sparse = True, False
+
+    def __init__(self, array: np.ndarray, dtype: Any) -> None:
+        self._array, self._dtype = array, dtype
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def __getitem__(self, rows: Any) -> torch.Tensor:
+        return torch.from_numpy(np.array(self._array[rows], dtype=self._dtype, order="C"))
+
+    def index_select(self, axis: int, rows: torch.Tensor) -> torch.Tensor:
+        return self[rows.numpy()]
+
+
+def _tensor(column: Any, label: str) -> Any:
     if not isinstance(column, torch.Tensor):
-        column = _from_numpy(_numbers(column, label))
-    if column.dim() == 0:
+        column = _numbers(column, label)
+    if column.ndim == 0:
         raise DatasetError(f"{label} is a single value; expected an array with one row for each sample.")
+    if isinstance(column, np.ndarray):
+        return _from_numpy(column)
     return column.detach() if column.layout is torch.strided else column.detach().to_sparse_coo()
 
 
 def _numbers(column: Any, label: str) -> np.ndarray:
+    check_mask(column, label)
+    if _is_sparse_matrix(column):
+        raise DatasetError(
+            f"{label} is a SciPy sparse matrix, which torch cannot take. Pass its .toarray(); if that is too large, "
+            "pass a Dataset that makes each row dense."
+        )
     try:
         array = column.to_numpy() if hasattr(column, "to_numpy") else np.asarray(column)
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, RuntimeError) as error:
+        if "inhomogeneous" not in str(error):
+            raise DatasetError(f"{label} cannot be made an array: {error}") from error
         raise DatasetError(
             f"{label} has rows of different lengths. Pass a list of samples with collate_fn=nbtrain.data.pad_collate."
         ) from error
@@ -92,22 +133,25 @@ def _numbers(column: Any, label: str) -> np.ndarray:
     raise DatasetError(f"{label} has {what}; expected numbers. Encode them, or pass a Dataset.")
 
 
-def _from_numpy(array: np.ndarray) -> torch.Tensor:
-    if array.dtype.kind == "u" and array.itemsize > 1:  # torch cannot index these
-        array = array.astype(np.int64)
-    elif array.dtype == np.longdouble:
-        array = array.astype(np.float64)
-    elif not array.dtype.isnative or any(stride < 0 or stride % array.itemsize for stride in array.strides):
-        array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+def _from_numpy(array: np.ndarray) -> Any:
+    if array.dtype.kind == "u" and array.itemsize > 1:
+        return _Converted(array, np.int64)
+    if array.dtype == np.longdouble:
+        return _Converted(array, np.float64)
+    if not array.dtype.isnative or any(stride < 0 or stride % array.itemsize for stride in array.strides):
+        return _Converted(array, array.dtype.newbyteorder("="))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns of a read-only array, but we never write to it
         return torch.from_numpy(array)
 
 
-def _check_finite(column: torch.Tensor, label: str) -> None:
-    if not (column.is_floating_point() or column.is_complex()) or column.is_sparse or column.numel() == 0:
+def _check_finite(column: Any, label: str) -> None:
+    if column.is_sparse or not len(column):
         return
-    rows = max(1, _CHUNK * len(column) // column.numel())
+    first = column[0]
+    if not (first.is_floating_point() or first.is_complex()) or first.numel() == 0:
+        return
+    rows = max(1, _CHUNK // first.numel())
     for start in range(0, len(column), rows):
         chunk = column[start : start + rows]
         if not chunk.isfinite().all():

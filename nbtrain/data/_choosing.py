@@ -1,18 +1,20 @@
 """Choose the source for whatever the user passed as data, and check it before training starts."""
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from nbtrain._errors import DatasetError
-from nbtrain._nested import sketch, tensors_in
+from nbtrain._nested import comes_from, sketch, tensors_in
 from nbtrain._seeding import KeptRandomState
 from nbtrain.data._arrays import Arrays, is_arrays
 from nbtrain.data._sources import ArraySource, DatasetSource, IterableSource, Source, known_length
 from nbtrain.data._workers import Fetcher
+
+Collate = Callable[[Any], Any]
 
 
 def make_source(
@@ -21,13 +23,20 @@ def make_source(
     *,
     batch_size: int,
     shuffle: bool = False,
-    collate_fn: Callable[[Any], Any] | None = None,
+    drop_last: bool = False,
+    collate_fn: Collate | None = None,
+    adapt_collate: Callable[[Any, Collate | None], Collate | None] = lambda dataset, given: given,
     check_finite: bool = True,
     once: bool = False,
     in_order: bool = False,
     sharded: bool = False,
 ) -> Source:
-    """`once`: it will be read one time, so a generator will do. `in_order`: ignore a loader's shuffling."""
+    """`once`: it will be read one time, so a generator will do. `in_order`: ignore a loader's shuffling.
+
+    `adapt_collate` takes a dataset and the collate function that would be used for it, and may return another.
+    """
+    if isinstance(data, Mapping) and comes_from(data, "datasets"):
+        raise DatasetError(f"{name} has the splits {list(data)}. Pass one of them, such as data[{next(iter(data))!r}].")
     if isinstance(data, Iterator) and not once and not isinstance(data, IterableDataset):
         raise DatasetError(
             f"{name} is a one-shot {type(data).__name__}, which would be empty from the second epoch on. "
@@ -38,16 +47,25 @@ def make_source(
     if type(data) is TensorDataset:
         data = tuple(data.tensors)
     source: Source
+    order = {"shuffle": shuffle, "drop_last": drop_last}
     if isinstance(data, DataLoader):
+        if (
+            data.batch_sampler is not None
+            and (adapted := adapt_collate(data.dataset, data.collate_fn)) is not data.collate_fn
+        ):
+            data = copy.copy(data)
+            data.collate_fn = adapted
         source = _from_loader(data, name, check_finite=check_finite, in_order=in_order, sharded=sharded)
+        source.pins_memory = data.pin_memory and not isinstance(source, IterableSource)
     elif isinstance(data, IterableDataset):
-        source = IterableSource(DataLoader(data, batch_size, collate_fn=collate_fn), name)
+        loader = DataLoader(data, batch_size, collate_fn=adapt_collate(data, collate_fn), drop_last=drop_last)
+        source = IterableSource(loader, name)
     elif is_arrays(data) and collate_fn is None:
-        source = ArraySource(Arrays(data, name, check_finite=check_finite), batch_size, shuffle=shuffle)
+        source = ArraySource(Arrays(data, name, check_finite=check_finite), batch_size, **order)
     elif is_arrays(data) or _is_dataset(data, collate_fn):
         dataset = Arrays(data, name, check_finite=check_finite) if is_arrays(data) else data
-        fetcher = Fetcher(dataset, collate_fn or torch_data.default_collate, batched=True)
-        source = DatasetSource(fetcher, batch_size, shuffle=shuffle)
+        fetcher = Fetcher(dataset, adapt_collate(data, collate_fn) or torch_data.default_collate, batched=True)
+        source = DatasetSource(fetcher, batch_size, **order)
         if source.samples is None:
             raise DatasetError(f"{name} has no __len__. Add one, or make it an IterableDataset.")
     elif isinstance(data, list | tuple):
@@ -85,10 +103,32 @@ def _check_batches(batches: Any, name: str) -> None:
         or is_one_row
         or (has_number and len(tensors) == 1)
     ):
+        collate = "nbtrain.data.pad_collate" if _are_ragged(batches[:64]) else "torch.utils.data.default_collate"
+        is_numeric = bool(_shapes(batches[0]))
         raise DatasetError(
             f"{name} is a list, so its items are taken for batches, but the first looks like one sample. "
-            "To have samples batched, pass collate_fn=nbtrain.data.pad_collate."
+            + (f"To have samples batched, pass collate_fn={collate}." if is_numeric else _NO_NUMBERS)
         )
+
+
+_NO_NUMBERS = "It holds no numbers, so pass a collate_fn that makes tensors of a list of samples."
+
+
+def _shapes(sample: Any) -> list[tuple[int, ...]]:
+    """The shapes of a sample's tensors, numbers and lists of numbers."""
+    if isinstance(sample, list) and all(isinstance(item, int | float) for item in sample):
+        return [(len(sample),)]
+    if isinstance(sample, Mapping | list | tuple):
+        return [
+            shape for item in (sample.values() if isinstance(sample, Mapping) else sample) for shape in _shapes(item)
+        ]
+    return [tuple(sample.shape)] if hasattr(sample, "shape") else [()] if isinstance(sample, int | float) else []
+
+
+def _are_ragged(samples: Any) -> bool:
+    """Whether padding is what these samples need."""
+    shapes = [_shapes(sample) for sample in samples] if isinstance(samples, list | tuple) else []
+    return len({tuple(map(len, one)) for one in shapes}) == 1 and len(set(map(tuple, shapes))) > 1
 
 
 def _from_loader(loader: DataLoader[Any], name: str, *, check_finite: bool, in_order: bool, sharded: bool) -> Source:
@@ -155,9 +195,12 @@ def _collated(dataset: Any, collate: Callable[[Any], Any], rows: list[Any], name
     try:
         return collate(items)
     except Exception as error:
+        needs_padding = (collate is torch_data.default_collate or "different lengths" in str(error)) and _are_ragged(
+            items
+        )
+        remedy = "\nTheir lengths differ, so pass collate_fn=nbtrain.data.pad_collate." if needs_padding else ""
         raise DatasetError(
-            f"The items of {name} do not collate into a batch: {type(error).__name__}: {error}\n"
-            "If their lengths differ, pass collate_fn=nbtrain.data.pad_collate."
+            f"The items of {name} do not collate into a batch: {type(error).__name__}: {error}{remedy}"
         ) from error
 
 

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader
 
 from nbtrain._errors import DatasetError
-from nbtrain._nested import frozen, tensors_in
+from nbtrain._nested import comes_from, frozen, map_tensors, tensors_in
 from nbtrain._seeding import derive, seed_all
 from nbtrain.data import _workers
 from nbtrain.data._arrays import Arrays
@@ -61,7 +61,8 @@ class Source:
     length: int | None = None
     samples: int | None = None
     batch_size: int | None = None
-    columns: list[torch.Tensor] | None = None  # set when every batch is made of rows of these
+    whole: Any = None  # all of the data in a batch's form, when every batch is made of rows of it
+    pins_memory = False  # as the user's loader would, where no workers do it
     seed = 0
     stride = 1  # with several ranks, each asks for every stride-th batch
 
@@ -78,6 +79,14 @@ class Source:
     def rows(self, epoch: int, index: int) -> list[Any] | None:
         """The dataset indices of a batch's samples, where the data has indices."""
         return None
+
+    def pinned(self, batch: Any, device: torch.device) -> Any:
+        """A batch in pinned memory, if the user's loader asks for that and the device can use it."""
+        if not self.pins_memory or device.type in ("cpu", "mps"):
+            return batch
+        if hasattr(batch, "pin_memory") and not isinstance(batch, torch.Tensor):
+            return batch.pin_memory()
+        return map_tensors(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor, batch)
 
     def visit(self, epoch: int, index: int) -> None:
         """A step begins here, perhaps for a second time. Earlier batches will not be asked for."""
@@ -137,7 +146,7 @@ class _Planned(Source):
 
     def _make_plan(self, epoch: int) -> None:
         seed = derive(self.seed, "order", epoch)
-        if self.columns is None:
+        if self.whole is None:
             seed_all(seed)
             self._by_epoch.visit(epoch)
             announce_epoch(self._parts, epoch)
@@ -166,7 +175,7 @@ class ArraySource(_Planned):
 
     def __init__(self, arrays: Arrays, batch_size: int, *, shuffle: bool, drop_last: bool = False) -> None:
         super().__init__(arrays, batch_size, shuffle=shuffle, drop_last=drop_last)
-        self._arrays, self.columns = arrays, arrays.columns
+        self._arrays, self.whole = arrays, arrays.whole
 
     def get(self, epoch: int, index: int) -> tuple[Any, int]:
         if epoch != self._epoch:
@@ -206,7 +215,7 @@ class DatasetSource(_Planned):
                 self._pool = _workers.Pool(self.fetcher, self.loader)  # type: ignore[arg-type]
             if self._next != (epoch, index):
                 seed_all(stream)
-                self._pool.begin(_tasks(self._plan, stream, index, self.stride))
+                self._pool.begin(_tasks(self._plan, stream, index, self.stride), index // self.stride)
             batch = self._pool.next()
         except BaseException:
             self.close()
@@ -222,6 +231,23 @@ def _tasks(plan: Any, stream: int, first: int, stride: int) -> Iterator[_workers
         yield stream, index, _listed(plan.rows(index))
 
 
+def _is_stateful_loader(part: Any) -> bool:
+    return isinstance(part, DataLoader) and comes_from(part, "torchdata")
+
+
+class _Rewound:
+    """Stands in for a StatefulDataLoader, whose state at an epoch's end holds the last epoch's order, not the next's.
+
+    Without a state it starts each epoch afresh, under our seeds. Checkpoints may still hold one, which is passed on.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        self.load_state_dict = loader.load_state_dict
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+
 class IterableSource(Source):
     """Any other iterable. To reach a position, its epoch is replayed from the start under the same seeds."""
 
@@ -230,7 +256,7 @@ class IterableSource(Source):
             self.batch_size = iterable.batch_size
             iterable = _workers.private_copy(iterable) if iterable.num_workers else iterable
         self._parts = inner_parts(iterable)
-        super().__init__(self._parts)
+        super().__init__(_Rewound(part) if _is_stateful_loader(part) else part for part in self._parts)
         self._iterable, self._name = iterable, name
         self.length = known_length(iterable)
         self._iterator: Iterator[Any] | None = None
@@ -273,7 +299,9 @@ class IterableSource(Source):
         seed_all(self._stream, self._fetched)
         try:
             with self._generators.lent():
-                batches = [] if self._iterator is None else list(itertools.islice(self._iterator, 1))
+                batches = [] if self._iterator is None else [_workers.fetch(self._iterator)]
+        except StopIteration:
+            batches = []
         except BaseException:
             self.close()
             raise

@@ -5,12 +5,14 @@ Jupyter's stop button signals the kernel's whole process group, even when it int
 
 import contextlib
 import copy
+import itertools
+import multiprocessing
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing import resource_tracker
 from typing import Any
 
@@ -18,6 +20,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, default_collate, get_worker_info
 
 from nbtrain._seeding import seed_all
+from nbtrain._signals import signals
 
 Task = tuple[int, int, Any]  # the seed stream, the batch's number in it, and its samples' indices
 
@@ -30,7 +33,9 @@ class Fetcher(Dataset[Any]):
     collate: Callable[[Any], Any]
     batched: bool
 
-    def __getitem__(self, task: Task) -> Any:
+    def __getitem__(self, task: Task | None) -> Any:
+        if task is None:
+            return None
         stream, index, rows = task
         seed_all(stream, index)
         if not self.batched:
@@ -52,13 +57,15 @@ class Fetcher(Dataset[Any]):
 @dataclass
 class _WorkerStart:
     users: Callable[[int], None] | None
+    trainer_pid: int = field(default_factory=os.getpid)  # under forkserver, a worker's parent is another process
 
     def __call__(self, worker_id: int) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         if sys.platform != "win32":
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
         if sys.platform == "linux":
-            threading.Thread(target=_end_when_parent_says, daemon=True).start()
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+            threading.Thread(target=_end_when_told_by, args=(self.trainer_pid,), daemon=True).start()
         elif sys.platform != "win32":
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         info = get_worker_info()
@@ -68,10 +75,10 @@ class _WorkerStart:
             self.users(worker_id)
 
 
-def _end_when_parent_says() -> None:
+def _end_when_told_by(pid: int) -> None:
     """A job scheduler sends SIGTERM to every process, but the trainer needs its workers to finish the step."""
     if sys.platform == "linux":
-        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != pid:
             pass
         os._exit(0)
 
@@ -81,11 +88,25 @@ def start(loader: Iterable[Any]) -> Iterator[Any]:
     if sys.platform == "win32" or not getattr(loader, "num_workers", 0) or not isinstance(loader, DataLoader):
         return iter(loader)
     resource_tracker.ensure_running()  # starting it unblocks both signals
+    if (loader.multiprocessing_context or multiprocessing).get_start_method() == "forkserver":
+        from multiprocessing import forkserver
+
+        forkserver.ensure_running()  # it would pass our mask on to every process that the user starts later
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM])
     try:
         return iter(loader)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def fetch(batches: Iterator[Any]) -> Any:
+    """`next(batches)`. A forkserver's worker is not shielded while it starts, so a signal may have ended it."""
+    try:
+        return next(batches)
+    except RuntimeError as error:
+        if signals.count and "DataLoader worker" in str(error):
+            raise KeyboardInterrupt from None
+        raise
 
 
 def shut_down(iterator: Any) -> None:
@@ -105,9 +126,9 @@ def private_copy(loader: DataLoader[Any]) -> DataLoader[Any]:
 
 class _Tasks:
     def __init__(self) -> None:
-        self.upcoming: Iterable[Task] = ()
+        self.upcoming: Iterable[Task | None] = ()
 
-    def __iter__(self) -> Iterator[Task]:
+    def __iter__(self) -> Iterator[Task | None]:
         return iter(self.upcoming)
 
 
@@ -135,14 +156,20 @@ class Pool:
         )
         self._batches: Iterator[Any] = iter(())
 
-    def begin(self, tasks: Iterable[Task]) -> None:
+    def begin(self, tasks: Iterable[Task], done: int) -> None:
+        """`done`: the batches of this epoch before these. Each batch goes to the worker that it would have gone to
+        without the break, since a dataset may seed itself from its worker's number.
+        """
         if not self._loader.persistent_workers:
             shut_down(self._batches)
-        self._tasks.upcoming = tasks
+        passed = done % self._loader.num_workers
+        self._tasks.upcoming = itertools.chain([None] * passed, tasks)
         self._batches = start(self._loader)
+        for _ in range(passed):
+            self.next()
 
     def next(self) -> Any:
-        return next(self._batches)
+        return fetch(self._batches)
 
     def close(self) -> None:
         shut_down(self._batches)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from nbtrain._errors import CheckpointError
 from nbtrain.io._finding import folder_prefix, model_files, modified, step_of
+from nbtrain.io._format import read_checkpoint
 from nbtrain.io._writing import TEMPORARY, write_error
 
 if sys.platform != "win32":
@@ -20,6 +21,12 @@ if sys.platform != "win32":
 def stamp() -> str:
     """The time, and a random tail that keeps two runs of one second apart."""
     return f"{datetime.now():%Y-%m-%d_%H-%M-%S}-{secrets.token_hex(2)}"
+
+
+def _is_a_trainers(path: Path) -> bool:
+    with contextlib.suppress(CheckpointError):
+        return read_checkpoint(path, peek=True).own is not None
+    return False
 
 
 class RunFolder:
@@ -53,16 +60,18 @@ class RunFolder:
     def claim(self) -> bool:
         """Make the folder if need be, and take it until `release`. False if another trainer has it or has used it."""
         try:
-            self.path.mkdir(parents=True, exist_ok=self.exists)
+            self.path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            if self.path.is_dir():
-                return False
             raise write_error(self.path, error) from error
+        # A model or a callback may have written into the folder before we did, or while we held it.
+        is_ours = self._lock is not None or not (self.exists or any(map(_is_a_trainers, model_files(self.path))))
         self.exists = True
         if self._lock is None and not self._take_lock():
             return False
-        if not self._listing().items() <= self._seen.items():
-            self.release()
+        if is_ours:
+            self.note_own_writes()
+        elif not self._listing().items() <= self._seen.items():
+            self._unlock()
             return False
         for stale in self.path.glob(TEMPORARY.format("*")):
             with contextlib.suppress(OSError):
@@ -71,6 +80,12 @@ class RunFolder:
 
     def release(self) -> None:
         """Let another trainer claim the folder."""
+        if self._lock is not None:
+            with contextlib.suppress(CheckpointError):
+                self.note_own_writes()
+        self._unlock()
+
+    def _unlock(self) -> None:
         if self._lock is not None and sys.platform != "win32":
             fcntl.flock(self._lock, fcntl.LOCK_UN)  # closing is not enough: forked workers share the descriptor
             os.close(self._lock)

@@ -73,6 +73,14 @@ def plain(value: Any, where: str, *, reversible: bool = False) -> Any:
     )
 
 
+def is_savable(value: Any) -> bool:
+    try:
+        plain(value, "")
+    except Unsavable:
+        return False
+    return True
+
+
 def _array(content: Any, dtype: str) -> np.ndarray:
     return np.array(content.numpy() if isinstance(content, torch.Tensor) else content, dtype=dtype)
 

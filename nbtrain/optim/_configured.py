@@ -1,6 +1,6 @@
 """Build the optimizer and schedule that the config describes for one group of parameters."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -9,8 +9,11 @@ from torch.optim import Optimizer, lr_scheduler
 
 from nbtrain._config import TrainerConfig
 from nbtrain._errors import ConfigError
+from nbtrain._nested import comes_from
 from nbtrain.optim._registry import OPTIMIZERS, SCHEDULERS, create_optimizer, create_scheduler
 from nbtrain.optim._schedules import NoamLR, StepwiseGradualLR
+
+_DIVIDING = tuple(getattr(torch.optim, name) for name in ("Adam", "AdamW", "NAdam", "RAdam", "RMSprop", "Adagrad"))
 
 
 def pick(value: Any, index: int, count: int, name: str) -> Any:
@@ -33,7 +36,10 @@ def configured_optimizer(
         options["weight_decay"] = decay
     if "lr" in options:
         raise ConfigError("optimizer_params has 'lr'; give the rate as the setting lr.")
-    is_adam = OPTIMIZERS.find(name)[0] in (torch.optim.Adam, torch.optim.AdamW)
+    kind = OPTIMIZERS.find(name)[0]
+    if kind in _DIVIDING and any(p.dtype is torch.float16 and p.requires_grad for p in parameters):
+        options.setdefault("eps", 1e-4)  # the usual 1e-8 is 0 in fp16, and the first update would divide by it
+    is_adam = kind in (torch.optim.Adam, torch.optim.AdamW)
     if is_adam and not options.keys() & {"fused", "foreach", "differentiable"} and _can_fuse(model, parameters):
         options["fused"] = True
     return create_optimizer(name, parameters, pick(config.lr, index, count, "lr"), **options)
@@ -59,12 +65,59 @@ def counts_updates(config: TrainerConfig, scheduler: Any) -> bool:
         return not config.scheduler_after_epoch
     if any(counts_updates(config, inner) for inner in getattr(scheduler, "_schedulers", ())):
         return True
-    # Hugging Face's warm-up schedules are LambdaLRs over partial functions with a `num_warmup_steps`.
-    if any("num_warmup_steps" in getattr(rule, "keywords", ()) for rule in getattr(scheduler, "lr_lambdas", ())):
+    if any(map(_has_warmup_steps, getattr(scheduler, "lr_lambdas", ()))):
         return True
     name = getattr(scheduler, "__name__", kind.__name__).lower()
-    by_update = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR, NoamLR, StepwiseGradualLR)
-    return issubclass(kind, by_update) or any(word in name for word in ("noam", "warmup", "stepwise"))
+    return issubclass(kind, _BY_UPDATE) or any(word in name for word in ("noam", "warmup", "stepwise"))
+
+
+def cadence_notice(config: TrainerConfig, scheduler: Any) -> str:
+    """What to say of a scheduler that might count either epochs or updates; "" when there is no doubt."""
+    if scheduler is None or config.scheduler_after_epoch is not None or not _could_count_either(config, scheduler):
+        return ""
+    taken, other, value = ("update", "epoch", True) if counts_updates(config, scheduler) else ("epoch", "update", False)
+    return (
+        f"{type(scheduler).__name__} is stepped after each {taken}, which is a guess. Pass "
+        f"scheduler_after_epoch={value} to step it after each {other}, or {not value} to confirm."
+    )
+
+
+def _could_count_either(config: TrainerConfig, scheduler: Any) -> bool:
+    if isinstance(scheduler, (*_BY_UPDATE, lr_scheduler.ReduceLROnPlateau)):
+        return False
+    if inner := getattr(scheduler, "_schedulers", None):
+        return not counts_updates(config, scheduler) or any(_could_count_either(config, one) for one in inner)
+    if rules := getattr(scheduler, "lr_lambdas", None):
+        return not all(map(_tells_its_unit, rules))
+    if type(scheduler) in _BY_EPOCH:
+        first = getattr(scheduler, _BY_EPOCH[type(scheduler)], None) or 0
+        return (min(first) if isinstance(first, Collection) else first) > max(_MANY_EPOCHS, config.epochs)
+    return not any(word in type(scheduler).__name__.lower() for word in ("noam", "stepwise"))
+
+
+def _tells_its_unit(rule: Any) -> bool:
+    """Whether a LambdaLR's function is one of Hugging Face's, or calls its argument an epoch."""
+    function = getattr(rule, "func", rule)
+    names = getattr(getattr(function, "__code__", None), "co_varnames", ())
+    return comes_from(function, "transformers") or _has_warmup_steps(rule) or "epoch" in "".join(names[:1])
+
+
+def _has_warmup_steps(rule: Any) -> bool:
+    """Hugging Face's warm-up schedules are LambdaLRs over partial functions with a `num_warmup_steps`."""
+    return "num_warmup_steps" in getattr(rule, "keywords", ())
+
+
+_BY_UPDATE = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR, NoamLR, StepwiseGradualLR)
+# Schedules that torch describes in epochs, each with the attribute that says when it first changes or ends.
+_BY_EPOCH: dict[type, str] = {
+    lr_scheduler.StepLR: "step_size",
+    lr_scheduler.MultiStepLR: "milestones",
+    lr_scheduler.ExponentialLR: "",
+    lr_scheduler.CosineAnnealingLR: "T_max",
+    lr_scheduler.CosineAnnealingWarmRestarts: "T_0",
+    lr_scheduler.PolynomialLR: "total_iters",
+}
+_MANY_EPOCHS = 300
 
 
 def configured_scheduler(

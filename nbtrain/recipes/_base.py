@@ -7,12 +7,14 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from nbtrain._compat import coqui, huggingface
 from nbtrain._config import TrainerConfig
 from nbtrain._errors import ConfigError
 from nbtrain._nested import unwrap
 from nbtrain.optim._configured import configured_optimizer, configured_scheduler
-from nbtrain.recipes._calling import Forward, logits_of, losses_in, split
-from nbtrain.recipes._weighing import BroadcastGuard, class_weight, is_causal, token_weight
+from nbtrain.recipes._calling import Forward, entries, logits_of, losses_in, split
+from nbtrain.recipes._labels import LabelCheck
+from nbtrain.recipes._weighing import BroadcastGuard, class_weight
 
 
 class Recipe:
@@ -37,10 +39,12 @@ class Recipe:
     _trainer: Callable[[], Any] = staticmethod(lambda: None)
     _steps_per_epoch: int | None = None
     _samples: int | None = None
+    _data: tuple[Any, Any] = (None, None)  # the trainer's train_data and eval_data
     _inputs = 0  # how many of a supervised batch's items are the model's inputs, once that is known
     _target = "loss"  # what picks the best model when the config does not say
     _interleaved = False  # with accumulation, alternate within each batch rather than over the window
     _steps_itself = False
+    _is_watched = False  # whether an evaluation has looked for augmentation in `train_step`
 
     @property
     def trainer(self) -> Any:
@@ -49,7 +53,8 @@ class Recipe:
 
     def get_model(self, model: Any) -> nn.Module:
         """The module to train, from the trainer's `model` argument: a module, or a function of the config."""
-        return model if isinstance(model, nn.Module) or not callable(model) else model(self.config)
+        is_built = isinstance(model, nn.Module) or not callable(model)
+        return model if is_built else model(coqui.in_own_class(self.config))
 
     def get_criterion(self) -> Any:
         """The criterion, or a list of them, when the trainer is given no `loss`."""
@@ -94,9 +99,7 @@ class Recipe:
         `optimizer_idx` is given only when optimizers alternate.
         """
         if criterion is None:
-            outputs = self._call_model(batch, optimizer_idx)
-            tokens = token_weight(unwrap(self.model), batch)
-            return outputs, losses_in(outputs) if tokens is None else {"weight": tokens, **losses_in(outputs)}
+            return self._with_own_loss(self._forward.with_labels(batch), optimizer_idx)
         if type(batch) in (tuple, list) and len(batch) == 2 and type(batch[0]) is torch.Tensor:
             outputs, targets = self.model(batch[0]), batch[1]
         else:
@@ -104,7 +107,9 @@ class Recipe:
             named = type(inputs) is tuple and len(inputs) == 1 and isinstance(inputs[0], Mapping)
             outputs = self._call_model(inputs[0] if named else inputs, whole_batch=False)
         self._inputs = len(batch) - 1
-        loss = self._guard.call(criterion, logits_of(outputs), targets)
+        logits = logits_of(outputs)
+        self._labels.check(criterion, logits, targets)
+        loss = self._guard.call(criterion, logits, targets)
         losses = dict(loss) if isinstance(loss, dict) else {"loss": loss}
         weight = class_weight(criterion, targets)
         if weight is not None:
@@ -112,7 +117,11 @@ class Recipe:
         return outputs, losses
 
     def eval_step(self, batch: Any, criterion: Any, optimizer_idx: int | None = None) -> tuple[Any, dict[str, Any]]:
-        """As `train_step`, in evaluation mode and without gradients."""
+        """As `train_step`, in evaluation mode and without gradients.
+
+        By default it calls `train_step`, so override it if that augments the batch. Whatever it changes in the
+        recipe's `state_dict` is undone after the evaluation.
+        """
         if optimizer_idx is None:
             return self.train_step(batch, criterion)
         return self.train_step(batch, criterion, optimizer_idx)
@@ -129,8 +138,9 @@ class Recipe:
         """The `(outputs, targets)` that metrics are given."""
         targets = batch[1] if type(batch) in (tuple, list) and len(batch) == 2 else split(batch)[1]
         logits = logits_of(outputs)
-        if logits is not outputs and self.trainer.criterion is None and is_causal(unwrap(self.model)):
-            return logits[:, :-1], targets[:, 1:]  # as the model's own loss pairs them
+        if logits is not outputs and self.trainer.criterion is None:
+            self._tokens.observe(entries(outputs).get("loss"), logits, targets)
+            return self._tokens.paired(logits, targets)
         return logits, targets
 
     def test_run(self) -> Any:
@@ -144,6 +154,19 @@ class Recipe:
         self._trainer, self.config = trainer, config
         if model is not None and getattr(self, "model", None) is not model:
             self.model, self._forward, self._guard = model, Forward(model), BroadcastGuard()
+            self._tokens, self._labels = huggingface.Tokens(model), LabelCheck()
+
+    def _with_own_loss(self, batch: Any, optimizer_idx: int | None) -> tuple[Any, dict[str, Any]]:
+        outputs = self._call_model(batch, optimizer_idx)
+        losses, labels = losses_in(outputs), batch.get("labels") if isinstance(batch, Mapping) else None
+        if labels is not None:
+            self._tokens.observe(losses.get("loss"), logits_of(outputs), labels)
+        tokens = self._tokens.weight(labels)
+        return outputs, losses if tokens is None else {"weight": tokens, **losses}
+
+    def _model_hook(self, method: Callable[[Any], object]) -> Callable[[Any], object]:
+        """How one of the model's own hooks is to be called."""
+        return method
 
     def _call_model(self, inputs: Any, optimizer_idx: int | None = None, *, whole_batch: bool = True) -> Any:
         args, keywords = self._forward.arguments(inputs, whole_batch=whole_batch)
@@ -153,10 +176,17 @@ class Recipe:
             keywords["optimizer_idx"] = optimizer_idx
         return self.model(*args, **keywords)
 
-    def _check_batch(self, batch: Any, criterion: Any) -> None:
-        """Raise now if a step would find a key missing. Only steps of our own can be foreseen."""
+    def _check_batch(self, batch: Any, criterion: Any, whole: Any) -> None:
+        """Raise now if a step would find a key missing. Only steps of our own can be foreseen.
+
+        `whole` is all of the data in a batch's form, where it is arrays.
+        """
         if type(self).train_step.__module__.startswith("nbtrain.") and type(self).format_batch is Recipe.format_batch:
-            self._forward.arguments(batch if criterion is None else split(batch)[0], whole_batch=True)
+            inputs = self._forward.with_labels(batch) if criterion is None else split(batch)[0]
+            self._forward.arguments(inputs, whole_batch=True)
+            if criterion is not None and whole is not None:
+                column = split(whole)[1]
+                self._labels.columns += [column] if isinstance(column, torch.Tensor) and not column.is_sparse else []
             if criterion is not None and type(batch) in (tuple, list):
                 self._inputs = len(batch) - 1
                 self._forward.check_features(batch[0])

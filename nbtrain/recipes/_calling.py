@@ -7,14 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from nbtrain._compat import huggingface, pythae
 from nbtrain._errors import ConfigError, DatasetError
-from nbtrain._nested import sketch, unwrap
-
-TARGET_KEYS = ("labels", "label", "targets", "target", "y")
-
-
-def is_pythae(model: nn.Module) -> bool:
-    return any(kind.__module__.startswith("pythae.") for kind in type(unwrap(model)).__mro__)
+from nbtrain._nested import TARGET_KEYS, sketch, tensors_in, unwrap
 
 
 class Forward:
@@ -27,7 +22,11 @@ class Forward:
         self.required = [p.name for p in named if p.default is p.empty and p.name != "optimizer_idx"]
         self.any_keyword = any(p.kind is p.VAR_KEYWORD for p in parameters)
         self.any_number = any(p.kind is p.VAR_POSITIONAL for p in parameters)
-        self.pythae = is_pythae(model)
+        self.pythae = pythae.is_pythae(model)
+        self._is_transformer = huggingface.is_transformer(model)
+        inner = inspect.signature(huggingface.base_model(model).forward).parameters  # PEFT passes on what it is given
+        self._inner_names = {*self.names, *(inner if self.any_keyword else ())}
+        self.any_keyword &= any(p.kind is p.VAR_KEYWORD for p in inner.values()) or not self._is_transformer
         # An argument with a default of its own, such as a temperature, is an option and takes no part of a batch.
         from_batch = [
             p.name != "optimizer_idx" and p.kind is not p.KEYWORD_ONLY and (p.default is p.empty or p.default is None)
@@ -42,7 +41,7 @@ class Forward:
     def arguments(self, inputs: Any, *, whole_batch: bool) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """`whole_batch`: the inputs may end in targets, which a model that does not ask for them is not given."""
         if self.pythae:
-            return (self._for_pythae(inputs),), {}
+            return (pythae.as_dict(inputs),), {}
         if isinstance(inputs, Mapping):
             return self._from_mapping(inputs)
         if type(inputs) not in (tuple, list):
@@ -62,24 +61,29 @@ class Forward:
                 "floats. Integers may be token ids, so they are not converted for you: use .float() or .astype(float)."
             )
 
+    def with_labels(self, batch: Any) -> Any:
+        """A batch whose column "label" is called "labels", if that is the model's name for it."""
+        if not isinstance(batch, Mapping) or "labels" in batch or "labels" not in self._inner_names:
+            return batch
+        old = next((key for key in ("label", "label_ids") if key in batch and key not in self._inner_names), None)
+        return batch if old is None else {"labels" if key == old else key: value for key, value in batch.items()}
+
+    def _takes(self, key: str, value: Any) -> bool:
+        if key in self._inner_names:
+            return True
+        is_leftover = key in TARGET_KEYS or (isinstance(value, list) and next(tensors_in(value), None) is None)
+        return self.any_keyword and not (self._is_transformer and is_leftover)
+
     def _from_mapping(self, inputs: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         missing = [name for name in self.required if name not in inputs]
         if not missing:
-            return (), {key: value for key, value in inputs.items() if self.any_keyword or key in self.names}
+            return (), {key: value for key, value in inputs.items() if self._takes(key, value)}
         if len(self.required) == 1 and missing[0] in ("batch", "inputs"):
             return (inputs,), {}
         if len(self.required) == 1:
             others = [value for key, value in inputs.items() if key not in TARGET_KEYS]
             return (others[0] if len(others) == 1 else inputs,), {}
         raise DatasetError(f"The model's forward needs the key {missing[0]!r}, but a batch is {sketch(inputs)}.")
-
-    @staticmethod
-    def _for_pythae(inputs: Any) -> Any:
-        if isinstance(inputs, Mapping):
-            if "data" not in inputs:
-                raise DatasetError(f"A pythae model needs the key 'data', but a batch is {sketch(inputs)}.")
-            return inputs
-        return dict(zip(("data", "labels"), inputs if isinstance(inputs, tuple | list) else [inputs], strict=False))
 
 
 def split(batch: Any) -> tuple[Any, Any]:

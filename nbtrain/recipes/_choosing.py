@@ -5,12 +5,13 @@ from typing import Any
 
 from torch import nn
 
+from nbtrain._compat import pythae
+from nbtrain._compat.coqui import implemented
 from nbtrain._config import TrainerConfig
 from nbtrain._errors import ConfigError, unknown
-from nbtrain._nested import sketch, unwrap
+from nbtrain._nested import sketch
 from nbtrain.recipes._base import Recipe
-from nbtrain.recipes._calling import is_pythae
-from nbtrain.recipes._coqui import CoquiModel, implemented
+from nbtrain.recipes._coqui import CoquiModel
 from nbtrain.recipes._cyclical import CyclicalKL
 from nbtrain.recipes._grouped import Adversarial, Coupled, CoupledAdversarial
 
@@ -20,13 +21,6 @@ _BY_NAME: dict[str, type[Recipe]] = {
     "adversarial": Adversarial,
     "coupled_adversarial": CoupledAdversarial,
     "cyclical_kl": CyclicalKL,
-}
-_FOR_PYTHAE: dict[str, type[Recipe]] = {
-    "RAE_L2": Coupled,
-    "PIWAE": Coupled,
-    "Adversarial_AE": Adversarial,
-    "FactorVAE": Adversarial,
-    "VAEGAN": CoupledAdversarial,
 }
 
 
@@ -48,9 +42,8 @@ def asked_for(given: Any, config: TrainerConfig) -> Recipe | None:
 
 def for_model(model: nn.Module, config: TrainerConfig) -> Recipe:
     """The recipe for a model that was given none."""
-    if is_pythae(model):
-        names = [kind.__name__ for kind in type(unwrap(model)).__mro__]
-        return _built(next((_FOR_PYTHAE[name] for name in names if name in _FOR_PYTHAE), Recipe), config)
+    if pythae.is_pythae(model):
+        return _built(_BY_NAME[pythae.recipe_name(model)], config)
     return _built(CoquiModel if implemented(model, "train_step") or implemented(model, "optimize") else Recipe, config)
 
 

@@ -1,79 +1,28 @@
-"""Train a model written for Coqui Trainer. It is known by its methods; nothing of Coqui's is imported."""
+"""Train a model written for Coqui Trainer. It is known by its methods."""
 
-import ast
+import functools
 import inspect
-import textwrap
-from collections.abc import Callable
 from typing import Any
 
+import torch
+
+from nbtrain._compat import coqui
+from nbtrain._compat.coqui import implemented
 from nbtrain._nested import unwrap
+from nbtrain.io._plain import is_savable
 from nbtrain.optim._configured import configured_optimizer
 from nbtrain.recipes._base import Recipe
 
-
-def implemented(model: Any, name: str) -> Callable[..., Any] | None:
-    """The model's method, unless it lacks it or inherits a stub that only raises `NotImplementedError`."""
-    method = getattr(unwrap(model), name, None)
-    if not callable(method):
-        return None
-    code = getattr(inspect.unwrap(method), "__code__", None)
-    if code is None or "NotImplementedError" not in code.co_names:
-        return method
-    try:
-        body = ast.parse(textwrap.dedent(inspect.getsource(method))).body[0].body  # type: ignore[attr-defined]
-    except (OSError, SyntaxError):
-        return None if len(code.co_names) <= 2 else method
-    return None if any(isinstance(statement, ast.Raise) for statement in body) else method
-
-
-def _with_known(method: Callable[..., Any], **available: Any) -> Any:
-    """Call with those arguments that it takes: Coqui Trainer's releases pass different ones."""
-    parameters = inspect.signature(method).parameters
-    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
-    return method(**{name: value for name, value in available.items() if takes_any or name in parameters})
-
-
-class _Criteria(list[Any]):
-    """One release of Coqui Trainer passes all criteria and another the optimizer's own. This serves as either."""
-
-    def __init__(self, criteria: Any, index: int) -> None:
-        super().__init__(criteria)
-        self._own = criteria[index % len(criteria)]
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._own(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_own"), name)
-
-
-class _OneOrList(list[Any]):
-    """A lone optimizer, scheduler or criterion, which `optimize` may index or use as it is."""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self[0](*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self[0], name)
-
-
-class _AsCoquiTrainer:
-    """What a model's `optimize` and `scaled_backward` expect of their trainer."""
-
-    use_apex = use_accelerate = False
-    grad_accum_steps = 1
-
-    def __init__(self, trainer: Any, scaler: Any) -> None:
-        self._trainer, self.scaler, self.use_amp_scaler = trainer, scaler, scaler is not None
-
-    def __getattr__(self, name: str) -> Any:
-        value = getattr(self._trainer, name)
-        is_lone = name in ("optimizer", "scheduler", "criterion") and not isinstance(value, list | None)
-        return _OneOrList([value]) if is_lone else value
+_STEP_METHODS = ("train_step", "eval_step", "optimize", "format_batch", "format_batch_on_device")
+_STEP_METHODS += ("before_backward_pass", "before_gradient_clipping")  # type: ignore[assignment]
 
 
 class CoquiModel(Recipe):
-    """Hands each of a recipe's jobs to the model's method for it, if it has one."""
+    """Hands each of a recipe's jobs to the model's method for it, if it has one.
+
+    Coqui resumes at the start of an epoch, so its models keep what a hook has worked out, such as a noise schedule,
+    in plain attributes. We resume anywhere, so the attributes that hooks assign are this recipe's state.
+    """
 
     order = "alternating"
     _interleaved = True  # such models cache one optimizer's outputs for the next
@@ -82,10 +31,9 @@ class CoquiModel(Recipe):
         is_new = model is not None and getattr(self, "model", None) is not model
         super()._bind(trainer, config, model)
         if is_new:
-            names = ("train_step", "eval_step", "optimize", "format_batch", "format_batch_on_device")
-            names += ("before_backward_pass", "before_gradient_clipping")  # type: ignore[assignment]
-            self._methods = {name: method for name in names if (method := implemented(model, name))}
+            self._methods = {name: method for name in _STEP_METHODS if (method := implemented(model, name))}
             self._steps_itself = "optimize" in self._methods
+            self._assigned: dict[tuple[str, str], None] = {}  # by module and name
 
     def get_criterion(self) -> Any:
         own = implemented(self.model, "get_criterion")
@@ -110,10 +58,11 @@ class CoquiModel(Recipe):
             return own([optimizer])  # as the newer Coqui Trainer passes it
 
     def get_train_dataloader(self, data: Any) -> Any:
-        return self._loader("get_train_data_loader", data, is_eval=False)
+        return self._loader(False, data)
 
     def get_eval_dataloader(self, data: Any) -> Any:
-        return self._loader("get_eval_data_loader", data, is_eval=True) if self.config.run_eval or data else None
+        is_wanted = data is not None or (self.config.run_eval and coqui.config_in(unwrap(self.model)) is None)
+        return self._loader(True, data) if is_wanted else None
 
     def format_batch(self, batch: Any) -> Any:
         return self._methods["format_batch"](batch) if "format_batch" in self._methods else batch
@@ -126,20 +75,75 @@ class CoquiModel(Recipe):
             self._methods.get("eval_step") or self._methods["train_step"], batch, criterion, optimizer_idx
         )
 
+    def test_run(self) -> Any:
+        own = implemented(self.model, "test_run")
+        if own is None:
+            return super().test_run()
+        return own(self._assets() if "assets" in inspect.signature(own).parameters else self._as_coqui())
+
+    def state_dict(self) -> dict[str, Any]:
+        model, state = unwrap(self.model), {}
+        for module, name in self._assigned:
+            value = vars(model.get_submodule(module)).get(name)
+            if is_savable(value):
+                state[f"{module}:{name}"] = value
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for key, value in state.items():
+            module, _, name = key.rpartition(":")
+            vars(unwrap(self.model).get_submodule(module))[name] = value
+            self._assigned[module, name] = None
+
+    def _model_hook(self, method: Any) -> Any:
+        return functools.partial(self._call_hook, method)
+
+    def _call_hook(self, method: Any, trainer: Any) -> None:
+        before = [(path, vars(module), dict(vars(module))) for path, module in unwrap(self.model).named_modules()]
+        method(self._as_coqui())
+        for path, now, then in before:
+            for name, value in now.items():
+                is_plain = isinstance(value, int | float | str | torch.Tensor)  # a list or dict may be a log
+                if value is not then.get(name) and is_plain and name != "training":
+                    self._assigned[path, name] = None
+
+    def _as_coqui(self, **more: Any) -> coqui.CoquiTrainer:
+        return coqui.CoquiTrainer(
+            self.trainer,
+            train_samples=self._data[0],
+            eval_samples=self._data[1],
+            training_assets=self._assets(),
+            get_train_dataloader=functools.partial(self._loader_for_model, False),
+            get_eval_dataloader=functools.partial(self._loader_for_model, True),
+            **more,
+        )
+
+    def _assets(self) -> dict[str, Any]:
+        processor = getattr(unwrap(self.model), "ap", None)
+        return {} if processor is None else {"audio_processor": processor}
+
+    def _loader_for_model(self, is_eval: bool, *given: Any, samples: Any = None, **options: Any) -> Any:
+        """Older releases pass the assets before the samples."""
+        listed = [value for value in given if not isinstance(value, dict | bool)]
+        return self._loader(is_eval, listed[0] if listed else samples)
+
     def _step(self, method: Any, batch: Any, criterion: Any, index: int | None) -> tuple[Any, dict[str, Any]]:
         if isinstance(criterion, list):
-            criterion = _Criteria(criterion, index or 0)
+            criterion = coqui.Criteria(criterion, index or 0)
         return method(batch, criterion) if index is None else method(batch, criterion, index)
 
-    def _loader(self, name: str, samples: Any, *, is_eval: bool) -> Any:
+    def _loader(self, is_eval: bool, samples: Any) -> Any:
+        name = "get_eval_data_loader" if is_eval else "get_train_data_loader"
         own = implemented(self.model, name) or implemented(self.model, "get_data_loader")
         if own is None or hasattr(samples, "batch_sampler"):
             return samples
         config = self.config._with({"eval_batch_size": self.config.eval_batch_size or self.config.batch_size})
-        available = {"config": config, "assets": {}, "is_eval": is_eval, "samples": samples, "data_items": samples}
-        return _with_known(own, **available, verbose=False, num_gpus=0, rank=0)
+        available = {"config": coqui.in_own_class(config), "assets": self._assets(), "is_eval": is_eval}
+        return coqui.call_with_known(
+            own, **available, samples=samples, data_items=samples, verbose=False, num_gpus=0, rank=0
+        )
 
-    def _check_batch(self, batch: Any, criterion: Any) -> None:
+    def _check_batch(self, batch: Any, criterion: Any, whole: Any) -> None:
         pass
 
     def _on_device(self, batch: Any) -> Any:
@@ -147,11 +151,14 @@ class CoquiModel(Recipe):
 
     def _before_backward(self, losses: dict[str, Any]) -> None:
         if "before_backward_pass" in self._methods:
-            self._methods["before_backward_pass"](losses, _AsCoquiTrainer(self.trainer, None).optimizer)
+            self._methods["before_backward_pass"](losses, coqui.as_list(self.trainer.optimizer))
 
     def _before_clipping(self) -> None:
         if "before_gradient_clipping" in self._methods:
             self._methods["before_gradient_clipping"]()
 
     def _optimize(self, batch: Any, scaler: Any) -> tuple[Any, dict[str, Any]]:
-        return self._methods["optimize"](batch, _AsCoquiTrainer(self.trainer, scaler))
+        lists = {name: coqui.as_list(getattr(self.trainer, name)) for name in ("optimizer", "scheduler", "criterion")}
+        return self._methods["optimize"](
+            batch, self._as_coqui(**lists, scaler=scaler, use_amp_scaler=scaler is not None)
+        )

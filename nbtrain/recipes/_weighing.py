@@ -1,7 +1,7 @@
 """How much a batch's mean loss counts, where that is not its number of samples; and a guard against broadcasting."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
@@ -49,25 +49,6 @@ def class_weight(criterion: Any, targets: Any) -> Any:
         return len(listed) - listed.count(criterion.ignore_index)
     counted = targets != criterion.ignore_index
     return counted.sum() if weights is None else (weights[targets.long() * counted] * counted).sum()
-
-
-def token_weight(model: nn.Module, batch: Any) -> torch.Tensor | None:
-    """The number of tokens that a Hugging Face model's loss is the mean over."""
-    labels = batch.get("labels") if isinstance(batch, Mapping) else None
-    if not isinstance(labels, torch.Tensor) or labels.dim() < 2 or labels.is_floating_point():
-        return None
-    if not hasattr(getattr(model, "config", None), "model_type") or "ForCTC" in _kind(model):
-        return None
-    return (labels[..., 1:] if is_causal(model) else labels).ne(-100).sum()
-
-
-def is_causal(model: nn.Module) -> bool:
-    """Whether this is a Hugging Face model whose output at each token predicts the next."""
-    return "CausalLM" in _kind(model) or "LMHeadModel" in _kind(model)
-
-
-def _kind(model: nn.Module) -> str:
-    return type(getattr(model, "get_base_model", lambda: model)()).__name__  # look inside a PEFT wrapper
 
 
 class BroadcastGuard:

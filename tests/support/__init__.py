@@ -108,3 +108,11 @@ def is_alive(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
+
+
+def run_side_tests(side, name):
+    """Run a file of tests in a side environment. A failure's report is in the assertion's message."""
+    report = run_python(
+        "-m", "pytest", "-q", "-p", "no:cacheprovider", TESTS / "support" / name, python=side_python(side)
+    )
+    assert " passed" in report and " skipped" not in report, report

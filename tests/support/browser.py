@@ -1,4 +1,4 @@
-"""A real JupyterLab or Notebook 7 on loopback, driven in Chromium."""
+"""A real JupyterLab, Notebook 7 or Notebook 6 on loopback, driven in Chromium."""
 
 import contextlib
 import json
@@ -45,7 +45,17 @@ def serving(folder, app="jupyterlab", python=sys.executable):
         "LabApp.extension_manager": "readonly",
         "LabApp.check_for_updates_class": "jupyterlab.NeverCheckForUpdate",
     }
-    command = [python, "-m", app, "--no-browser", "--allow-root", *(f"--{k}={v}" for k, v in options.items())]
+    if app == "classic":  # Notebook 6, whose own options have other names
+        options = {f"NotebookApp.{k}": v for k, v in (("ip", "127.0.0.1"), ("port", port), ("token", token))}
+        options["NotebookApp.notebook_dir"] = folder
+    command = [
+        python,
+        "-m",
+        app.replace("classic", "notebook"),
+        "--no-browser",
+        "--allow-root",
+        *(f"--{k}={v}" for k, v in options.items()),
+    ]
     with (
         open(folder / ".jupyter/log", "w") as log,
         subprocess.Popen(command, env=env, stdout=log, stderr=log) as server,
@@ -58,7 +68,9 @@ def serving(folder, app="jupyterlab", python=sys.executable):
                 page.set_default_timeout(PATIENCE * 1000)
                 page.on("dialog", lambda dialog: dialog.accept())
                 route = "doc/tree" if app == "jupyterlab" else "notebooks"
-                yield Notebook(page, folder, f"http://127.0.0.1:{port}/{route}/{{}}?token={token}")
+                yield (ClassicNotebook if app == "classic" else Notebook)(
+                    page, folder, f"http://127.0.0.1:{port}/{route}/{{}}?token={token}"
+                )
         finally:
             server.terminate()  # it shuts its kernels down
 
@@ -127,3 +139,21 @@ class Notebook:
 
     def visible_pictures(self):
         return self.page.locator(".jp-OutputArea img:visible").count()
+
+
+class ClassicNotebook(Notebook):
+    def wait_idle(self):
+        ready = "window.Jupyter?.notebook?.kernel?.info_reply?.status == 'ok'"
+        self.page.wait_for_function(f"() => {ready} && !document.querySelector('.cell.running')", polling=100)
+
+    def run(self, index):
+        self.page.evaluate("i => Jupyter.notebook.execute_cells([i])", index)
+
+    def press_stop(self):
+        self.page.evaluate("() => Jupyter.notebook.kernel.interrupt()")
+
+    def wait_for_output(self, text):
+        self.page.locator(".output_subarea pre", has_text=text).first.wait_for()
+
+    def visible_pictures(self):
+        return self.page.locator(".output_area .nbtrain-panel img:visible").count()

@@ -25,6 +25,13 @@ class Augmented(Dataset):
         return augmented(index)
 
 
+class SeededByWorker(Augmented):
+    def __getitem__(self, index):
+        if info := get_worker_info():
+            random.seed(info.seed)
+        return augmented(index)
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         info = get_worker_info()

@@ -1,0 +1,1 @@
+"""What nbtrain knows of other libraries' models, a file for each. None of those libraries is imported."""

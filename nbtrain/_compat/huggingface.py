@@ -1,0 +1,188 @@
+"""Hugging Face's models, PEFT's wrappers around them, and their data sets and outputs."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from nbtrain._nested import TARGET_KEYS, comes_from, unwrap
+from nbtrain.data import pad_collate
+
+IGNORED = -100  # the label of a token that the loss leaves out
+_CACHES = ("past_key_values", "cache_params", "mems", "past_buckets_states")
+_FOR_COLLATORS = ("label_ids", "special_tokens_mask", "offset_mapping")
+_MOST_TRIALS = 8
+
+
+def base_model(model: nn.Module) -> Any:
+    """The model inside any wrappers, PEFT's among them."""
+    inner: Any = unwrap(model)
+    return inner.get_base_model() if hasattr(inner, "get_base_model") else inner
+
+
+def is_transformer(model: nn.Module) -> bool:
+    return hasattr(getattr(base_model(model), "config", None), "model_type")
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    """Whether this is of a kind that `from_pretrained` loads, and leaves in eval mode."""
+    return hasattr(type(module), "save_pretrained") and not comes_from(module, "peft")
+
+
+def pretrained_parts(model: nn.Module) -> Iterator[nn.Module]:
+    """The outermost pretrained modules in a model, which may be the model itself."""
+    if is_pretrained(model):
+        yield model
+    else:
+        for child in model.children():
+            yield from pretrained_parts(child)
+
+
+def is_as_loaded(part: nn.Module) -> bool:
+    """Whether a part is still in eval mode. Layers that were added since, such as adapters or a head, do not count."""
+    library = next(kind for kind in type(part).__mro__ if "save_pretrained" in vars(kind)).__module__.split(".")[0]
+    return not part.training and not any(m.training and comes_from(m, library) for m in part.modules())
+
+
+def without_caches(outputs: Any) -> Any:
+    """A model's result without its key-value caches, which are large and serve only to generate."""
+    if type(outputs) is tuple:
+        return tuple(None if _is_cache(item) else item for item in outputs)
+    if isinstance(outputs, dict):
+        kept = {key: without_caches(item) for key, item in outputs.items() if not _is_cache(item, key, outputs)}
+        if len(kept) < len(outputs) or any(kept[key] is not outputs[key] for key in kept):
+            return type(outputs)(**kept) if comes_from(outputs, "transformers") else kept
+    return outputs
+
+
+def _is_cache(value: Any, key: Any = None, holder: Any = None) -> bool:
+    if type(value) is torch.Tensor:
+        return False
+    is_named = key in _CACHES and comes_from(holder, "transformers")
+    return is_named or (type(value).__name__.endswith("Cache") and comes_from(value, "transformers"))
+
+
+class Tokens:
+    """How a model's own loss pairs its logits with its labels: each with the same token's, or with the next one's.
+
+    The loss itself tells, by equalling one of the two. Until it does, the kind of model is taken as the answer.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        base = base_model(model)
+        self._is_counted = is_transformer(model) and not any("ForCTC" in k.__name__ for k in type(base).__mro__)
+        generates = is_transformer(model) and getattr(base, "can_generate", lambda: False)()
+        named = any(word in kind.__name__ for kind in type(base).__mro__ for word in ("CausalLM", "LMHeadModel"))
+        self._is_shifted = named or bool(generates and not getattr(base.config, "is_encoder_decoder", False))
+        self._trials = 0
+
+    def observe(self, loss: Any, logits: Any, labels: Any) -> None:
+        if self._trials == _MOST_TRIALS:
+            return
+        self._trials += 1
+        if not (_are_tokens(logits, labels) and isinstance(loss, torch.Tensor) and loss.numel() == 1):
+            return
+        with torch.no_grad():
+            losses = [_mean_loss(*_paired(logits, labels, shifted)) for shifted in (False, True)]
+            same, following = (torch.stack(losses) - loss.float().reshape(())).abs().tolist()
+        if 20 * min(same, following) < abs(same - following):
+            self._is_shifted, self._trials = following < same, _MOST_TRIALS
+
+    def weight(self, labels: Any) -> torch.Tensor | None:
+        """The number of tokens that the loss is the mean over."""
+        if not self._is_counted or not _are_labels(labels):
+            return None
+        return (labels[..., 1:] if self._is_shifted else labels).ne(IGNORED).sum()
+
+    def paired(self, logits: Any, labels: Any) -> tuple[Any, Any]:
+        return _paired(logits, labels, self._is_shifted) if _are_tokens(logits, labels) else (logits, labels)
+
+
+def _are_labels(labels: Any) -> bool:
+    return isinstance(labels, torch.Tensor) and labels.dim() >= 2 and not labels.is_floating_point()
+
+
+def _are_tokens(logits: Any, labels: Any) -> bool:
+    is_pair = isinstance(logits, torch.Tensor) and _are_labels(labels) and (logits.dim(), labels.dim()) == (3, 2)
+    return is_pair and len(logits) == len(labels) and logits.shape[1] >= labels.shape[1]
+
+
+def _paired(logits: torch.Tensor, labels: torch.Tensor, shifted: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    # Prompt tuning puts tokens of its own before the input's.
+    return (logits[:, -labels.shape[1] : -1], labels[:, 1:]) if shifted else (logits, labels)
+
+
+def _mean_loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """Row by row, since a copy of all logits may not fit. Infinite for a pairing that the shapes rule out."""
+    if logits.shape[:2] != labels.shape:
+        return torch.full((), 1e30, device=logits.device)
+    labels = labels.long().masked_fill((labels < 0) | (labels >= logits.shape[-1]), IGNORED)
+    rows = [nn.functional.cross_entropy(row.float(), own, reduction="sum") for row, own in zip(logits, labels)]  # noqa: B905
+    return torch.stack(rows).sum() / labels.ne(IGNORED).sum()
+
+
+def collate_for(data: Any, model: nn.Module, given: Callable[[Any], Any] | None) -> Callable[[Any], Any] | None:
+    """The collate function that treats a data set's columns as Hugging Face's Trainer does; else the one given."""
+    is_default = given is None or given is torch.utils.data.default_collate
+    is_dataset = comes_from(data, "datasets") or isinstance(data, torch.utils.data.Dataset)
+    if is_default and (comes_from(data, "datasets") or (is_dataset and is_transformer(model))):
+        padding = getattr(getattr(base_model(model), "config", None), "pad_token_id", None)
+        return functools.partial(_collate_columns, padding=padding if isinstance(padding, int) else None)
+    if given is not None and comes_from(given, "transformers"):
+        names = inspect.signature(base_model(model).forward).parameters if is_transformer(model) else None
+        return _OnUsedColumns(given, None if names is None else {*names, *TARGET_KEYS, *_FOR_COLLATORS})
+    return given
+
+
+def _collate_columns(samples: list[Any], padding: int | None) -> Any:
+    """Lists of numbers become tensors, and are padded where a mask tells the model so. Text stays in lists."""
+    if not isinstance(samples[0], Mapping):
+        return torch.utils.data.default_collate(samples)
+    batch = {}
+    for key in samples[0]:
+        column = [sample[key] for sample in samples]
+        if not all(map(_is_numeric, column)):
+            batch[key] = column
+        elif len({_length(item) for item in column}) == 1 or "attention_mask" in samples[0]:
+            fill = IGNORED if key in (*TARGET_KEYS, "label_ids") else (padding or 0) if key.endswith("input_ids") else 0
+            batch[key] = pad_collate([_at_full_precision(item) for item in column], value=fill)
+        else:
+            raise RuntimeError(f"the column {key!r} has rows of different lengths, and there is no attention_mask")
+    return batch
+
+
+def _length(value: Any) -> int | None:
+    return len(value) if isinstance(value, list) or getattr(value, "shape", None) else None
+
+
+def _at_full_precision(value: Any) -> Any:
+    is_floats = isinstance(value, list) and value and all(isinstance(item, float) for item in value)
+    return np.array(value) if is_floats else value
+
+
+def _is_numeric(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return not value or _is_numeric(value[0])
+    is_array = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
+    return is_array or isinstance(value, int | float | torch.Tensor)
+
+
+@dataclass
+class _OnUsedColumns:
+    """One of transformers' collators, which fail on a column that they cannot make a tensor of."""
+
+    collate: Callable[[Any], Any]
+    used: set[str] | None
+
+    def __call__(self, samples: list[Any]) -> Any:
+        if isinstance(samples[0], Mapping):
+            keys = [
+                k for k, value in samples[0].items() if (_is_numeric(value) if self.used is None else k in self.used)
+            ]
+            samples = [{key: sample[key] for key in keys} for sample in samples]
+        return self.collate(samples)

@@ -1,0 +1,148 @@
+"""An accelerator for the tests: a real one under `make test-gpu`, else a stand-in.
+
+The stand-in's tensors say that they are on "meta", but hold real values. As on CUDA and MPS, they refuse to mix with
+tensors on the CPU and to become NumPy arrays. It shows faults of placement and counts waits for the device; it says
+nothing of a real device's kernels, memory or speed.
+"""
+
+import contextlib
+import os
+import traceback
+import types
+import warnings
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+IS_REAL = bool(os.environ.get("NBTRAIN_REAL_ACCELERATOR"))
+META = torch.device("meta", 0)
+aten = torch.ops.aten
+_waits = []
+
+
+def _note_wait():
+    ours = [frame for frame in traceback.extract_stack() if "/nbtrain/" in frame.filename]
+    _waits.append(f"{ours[-1].filename.rpartition('/nbtrain/')[2]}:{ours[-1].lineno}" if ours else "the caller")
+
+
+class OnDevice(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls, real):
+        layout = {"strides": real.stride(), "storage_offset": real.storage_offset()}
+        self = torch.Tensor._make_wrapper_subclass(cls, real.shape, dtype=real.dtype, device=META, **layout)
+        self.real_values = real
+        return self
+
+    def data_ptr(self):
+        return self.real_values.data_ptr()
+
+    def tolist(self):
+        _note_wait()
+        return self.real_values.tolist()
+
+    def numpy(self, **options):
+        raise TypeError("can't convert a device tensor to numpy")
+
+    def __reduce_ex__(self, protocol):
+        return self.real_values.__reduce_ex__(protocol)
+
+    def __repr__(self):
+        return f"OnDevice({self.real_values})"
+
+    def __format__(self, spec):
+        return format(self.item(), spec) if self.dim() == 0 else repr(self)
+
+    @classmethod
+    def __torch_dispatch__(cls, op, kinds, args=(), kwargs=None):
+        return _run(op, args, kwargs or {})
+
+
+def _real(value):
+    return value.real_values if isinstance(value, OnDevice) else value
+
+
+def _run(op, args, kwargs):
+    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    from_device = any(isinstance(x, OnDevice) for x in tensors)
+    target = kwargs.get("device")
+    to_device = from_device if target is None else torch.device(target).type == META.type
+    if not (from_device or to_device):
+        return op(*args, **kwargs)
+    reads_values = op in (aten._local_scalar_dense.default, aten.equal.default, aten.nonzero.default)
+    if reads_values or (from_device and not to_device):
+        _note_wait()
+    may_mix = op in (aten.copy_.default, aten.index.Tensor)
+    if from_device and not may_mix and any(not isinstance(x, OnDevice) and x.dim() for x in tensors):
+        raise RuntimeError(f"Expected all tensors to be on the same device ({op})")
+    if op is aten.index.Tensor and not isinstance(args[0], OnDevice):
+        raise RuntimeError("indices should be either on cpu or on the same device as the indexed tensor")
+    if target is not None:
+        kwargs = {**kwargs, "device": "cpu"}
+    given = {id(_real(x)): x for x in tensors}
+
+    def wrap(value):
+        if not isinstance(value, torch.Tensor):
+            return value
+        if op._schema.is_mutable and id(value) in given:
+            return given[id(value)]
+        return OnDevice(value) if to_device else value
+
+    return tree_map(wrap, op(*tree_map(_real, args), **tree_map(_real, kwargs)))
+
+
+class _Mode(TorchDispatchMode):
+    def __torch_dispatch__(self, op, kinds, args=(), kwargs=None):
+        return _run(op, args, kwargs or {})
+
+
+def device_module(count=1):
+    """What `torch.cuda` is to CUDA. Random numbers come from the CPU's generator."""
+    return types.SimpleNamespace(
+        is_available=lambda: True,
+        device_count=lambda: count,
+        default_generators=[mock.Mock() for _ in range(count)],
+        get_rng_state=lambda device: 0,
+        set_rng_state=lambda state, device: None,
+    )
+
+
+@contextlib.contextmanager
+def accelerator():
+    """Yields the device, which `device="auto"` now chooses."""
+    if IS_REAL:
+        assert torch.accelerator.is_available(), "torch sees no accelerator here"
+        yield torch.device(torch.accelerator.current_accelerator().type, 0)
+        return
+    module, autocast, scaler = device_module(), torch.autocast, torch.amp.GradScaler
+    with (
+        mock.patch("torch.get_device_module", lambda device=None: module),
+        mock.patch("torch.autocast", lambda device, *args, **options: autocast("cpu", *args, **options)),
+        mock.patch("torch.amp.GradScaler", lambda device: scaler("cpu")),
+        mock.patch("nbtrain._engine.devices._best_available", lambda may_use_mps: "meta"),
+        mock.patch("nbtrain._engine.devices._HOLDS_NO_VALUES", ()),
+        warnings.catch_warnings(),
+        _Mode(),
+    ):
+        warnings.filterwarnings("ignore", ".*meta parameter.*")
+        yield META
+
+
+@contextlib.contextmanager
+def counting_waits():
+    """Yields a list that gains an entry for each wait for the device."""
+    _waits.clear()
+    if not (IS_REAL and torch.cuda.is_available()):
+        yield _waits
+        return
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield _waits
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+            _waits.extend(f"{w.filename}:{w.lineno}" for w in caught if "synchronizing" in str(w.message))

@@ -1,0 +1,15 @@
+"""Coqui TTS and pretrained models, each with its real packages in a side environment."""
+
+import pytest
+
+from support import run_side_tests
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
+
+
+def test_coqui_tts():
+    run_side_tests("coqui-tts", "real_tts.py")
+
+
+def test_pretrained_models():
+    run_side_tests("pretrained", "real_pretrained.py")
