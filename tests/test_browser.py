@@ -162,7 +162,6 @@ def test_every_control_on_colabs_versions(tmp_path):
         notebook.open("colab.ipynb", [BUILD + "trainer.fit(10**6)", REPORT])
         notebook.run(0)
         use_every_control(notebook)
-        notebook.page.screenshot(path="/tmp/colab.png")
         notebook.press_stop()
         notebook.wait_for_output("TrainingInterrupted: Interrupted at step")
         notebook.wait_idle()

@@ -132,7 +132,7 @@ def conclude(run: Run, call: Call, ending: Ending, *, moved: bool = True) -> Run
         run.saver.save(run, automatic=True)
         edits.apply_queued(run)
     result = _wind_up(run, call, status, reason)
-    if status != "finished":
+    if status != "finished" and run.trainer() is not None:  # a dropped trainer has no output of its own left
         saved = f" Saved {shown(result.checkpoint)}" if status == "stopped" and result.checkpoint else ""
         run.notice(f"{status.capitalize()} at step {progress.step}{f': {reason}' if reason else ''}.{saved}")
     if run.ranks.any(signals.count > 0):  # an interrupt during the last save must still cancel the queued cells
