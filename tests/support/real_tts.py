@@ -208,7 +208,7 @@ OTHERS = {
         clips,
         "align_tts",
         args={k: FORWARD[k] for k in ("hidden_channels", "encoder_params", "decoder_params")},
-        phase_start_steps=[-1, 1, 9, 9],
+        phase_start_steps=[-1, -1, 9, 9],
     ),
     "fast_speech": lambda clips: tts(
         clips, "fast_speech", args=FORWARD, use_ssim_loss=False, binary_loss_warmup_epochs=2
