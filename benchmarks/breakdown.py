@@ -10,8 +10,8 @@ from benchmarks import loops
 from benchmarks.limits import timed
 from benchmarks.timing import scratch_folder
 from nbtrain._engine import edits, loop, saving, update
-from nbtrain._engine.groups import Group
 from nbtrain._engine.snapshots import Timeline
+from nbtrain._step.groups import Group
 from nbtrain.data import _workers
 from nbtrain.optim._direct import DirectStep
 

@@ -1,5 +1,6 @@
 """The record of a run: a series of numbers for each key, and the events between them."""
 
+import bisect
 import csv
 import os
 from array import array
@@ -17,7 +18,7 @@ from nbtrain._errors import suggestion
 class Event:
     """Something that happened when `step` steps were done.
 
-    `kind` is "set", "skip", "pause", "stop", "interrupt", "save", "load", "rewind" or "switch".
+    `kind` is "set", "skip", "pause", "stop", "interrupt", "save", "load", "restore", "rewind" or "switch".
     """
 
     step: int
@@ -33,7 +34,7 @@ class Series(Sequence[Any]):
     """A read-only sequence of the numbers recorded so far. Making one copies nothing."""
 
     def __init__(self, values: "array[Any]") -> None:
-        self._values = values  # only ever appended to, so the first `_length` items never change
+        self._values = values  # only appended to, apart from a value that is logged again at its step
         self._length = len(values)
 
     def __len__(self) -> int:
@@ -116,8 +117,8 @@ class History(Mapping[str, Series]):
         cells = [np.where(recorded, values.astype(object), "") for values, recorded in columns.values()]
         with open(os.path.expanduser(path), "w", newline="", encoding="utf-8") as file:
             writer = csv.writer(file)
-            # Keys begin with a prefix of ours, so a spreadsheet never takes a user's name for a formula.
-            writer.writerow(["step", *columns])
+            # A spreadsheet must not take a name that the user has logged for a formula.
+            writer.writerow(["step", *(f"'{key}" if key.lstrip()[0] in "=+-@" else key for key in columns)])
             writer.writerows(zip(steps.tolist(), *cells, strict=True))
 
     def _table(self) -> tuple[np.ndarray, dict[str, tuple[np.ndarray, np.ndarray]]]:
@@ -147,6 +148,20 @@ class History(Mapping[str, Series]):
             pair[0].append(step)
             pair[1].append(value)
 
+    def _put(self, step: int, key: str, value: float) -> None:
+        """Record a value, in place of any that the key has at this step."""
+        steps, values = self._series.get(key) or ((), ())
+        if steps and steps[-1] == step:
+            values[-1] = value  # type: ignore[index]
+        else:
+            self._record(step, key, {"": value})
+
+    def _until(self, step: int) -> "History":
+        """A copy without what was recorded after this step."""
+        copy = self._cut({key: n for key, (steps, _) in self._series.items() if (n := bisect.bisect(steps, step))})
+        copy.events = [event for event in self.events if event.step <= step]
+        return copy
+
     def _lengths(self) -> dict[str, int]:
         """A mark of this moment, for `_cut`."""
         return {key: len(values) for key, (_, values) in self._series.items()}
@@ -154,7 +169,8 @@ class History(Mapping[str, Series]):
     def _cut(self, lengths: Mapping[str, int]) -> "History":
         """A copy of the series as they were at a mark, with all events."""
         copy = History()
-        copy._series = {key: (self._series[key][0][:n], self._series[key][1][:n]) for key, n in lengths.items()}
+        found = {key: n for key, n in lengths.items() if key in self._series}
+        copy._series = {key: (self._series[key][0][:n], self._series[key][1][:n]) for key, n in found.items()}
         copy.events = list(self.events)
         return copy
 

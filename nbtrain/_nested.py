@@ -82,31 +82,40 @@ def tensors_in(value: Any) -> Iterator[Any]:
         yield from tensors_in([getattr(value, field.name) for field in dataclasses.fields(value)])
 
 
-def frozen(state: Any, *, on_cpu: bool = True) -> Any:
-    """A copy of nested state that shares nothing with it, with its tensors on the CPU unless told otherwise."""
-    return _copied(state, {}, on_cpu)
+def deep_copy(state: Any, *, to_cpu: bool = True) -> Any:
+    """A copy of nested state that shares nothing with it, with its tensors on the CPU.
+
+    Without `to_cpu` the copy is for undoing a moment's work: tensors stay on their device, and parameters are shared.
+    """
+    return _copied(state, {}, to_cpu)
 
 
-def _copied(value: Any, copies: dict[Any, torch.Tensor], on_cpu: bool) -> Any:
+def _copied(value: Any, copies: dict[Any, torch.Tensor], to_cpu: bool) -> Any:
     kind = type(value)
     if kind in _IMMUTABLE:
         return value
     if isinstance(value, torch.Tensor):
+        if not to_cpu and value.requires_grad and value.is_leaf:  # a parameter, which an optimizer knows by identity
+            return value
         # A subclass that wraps other tensors, as quantized weights do, has no address of its own to know it by.
         address = value.data_ptr() if value.layout is torch.strided else 0
         memory = (value.device, address, value.dtype, value.shape, value.stride()) if address else id(value)
         if memory not in copies:  # tied weights stay tied
-            leaves_device = on_cpu and not value.is_cpu
+            leaves_device = to_cpu and not value.is_cpu
             copies[memory] = value.detach().cpu() if leaves_device else value.detach().clone()
         return copies[memory]
     if kind in (list, tuple):
-        return kind([_copied(item, copies, on_cpu) for item in value])
+        return kind([_copied(item, copies, to_cpu) for item in value])
     if kind in (dict, OrderedDict):
-        duplicate = kind({key: _copied(item, copies, on_cpu) for key, item in value.items()})
+        duplicate = kind({key: _copied(item, copies, to_cpu) for key, item in value.items()})
         if kind is OrderedDict:
-            vars(duplicate).update(_copied(vars(value), copies, on_cpu))  # a state dict's `_metadata`
+            vars(duplicate).update(_copied(vars(value), copies, to_cpu))  # a state dict's `_metadata`
         return duplicate
     return copy.deepcopy(value)  # many times slower, so it is kept for the rare types
+
+
+def has_state(part: Any) -> bool:
+    return hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
 
 
 def unwrap(model: nn.Module) -> nn.Module:

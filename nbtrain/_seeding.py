@@ -1,16 +1,16 @@
 """Randomness is derived from the position in the run, never carried from one step to the next."""
 
-import ctypes
 import functools
 import hashlib
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 CPU = torch.device("cpu")
+_spare_generators: list[np.random.MT19937] = []
 
 
 @functools.lru_cache(maxsize=256)
@@ -46,34 +46,6 @@ def random_state() -> object:
     return torch.get_rng_state().numpy().tobytes(), numpy[1].tobytes(), numpy[2:], random.getstate()  # type: ignore[index]
 
 
-@functools.lru_cache(maxsize=1)
-def _twister_memory(generator: Any) -> Any:
-    """The bytes of a Mersenne Twister's 624 words and position, or None if they are not laid out so."""
-    if type(generator) is not np.random.MT19937:
-        return None
-    memory, state = (ctypes.c_char * 2500).from_address(generator.ctypes.state_address), generator.state["state"]
-    return memory if memory.raw == np.append(state["key"], state["pos"]).astype(np.uint32).tobytes() else None
-
-
-def _keep_numpy() -> Callable[[], None]:
-    """Returns what restores NumPy's global state. `get_state` and `set_state` take longer than a small model's step."""
-    memory = _twister_memory(np.random.get_bit_generator())  # type: ignore[attr-defined]
-    if memory is None:
-        return functools.partial(np.random.set_state, np.random.get_state(legacy=False))
-    before = memory.raw
-    # NumPy makes normal values in pairs and holds the second back. If it has one, drawing it uses no words.
-    normal = np.random.standard_normal()
-    is_held = memory.raw == before
-
-    def put_back() -> None:
-        np.random.seed(0)  # drops any value that is held back now
-        memory.raw = before
-        if is_held:
-            np.random.set_state({**np.random.get_state(legacy=False), "has_gauss": 1, "gauss": normal})
-
-    return put_back
-
-
 class KeptRandomState:
     """A context that leaves every global generator as it found it."""
 
@@ -82,13 +54,20 @@ class KeptRandomState:
 
     def __enter__(self) -> None:
         self._torch = torch.default_generator.get_state()
-        self._put_numpy_back = _keep_numpy()
+        # NumPy's generator is set aside whole, which is faster than setting its state again afterwards.
+        self._numpy: Any = np.random.get_bit_generator(), np.random.get_state(legacy=False)  # type: ignore[attr-defined]
+        self._borrowed = _spare_generators.pop() if _spare_generators else np.random.MT19937()
+        np.random.set_bit_generator(self._borrowed)  # type: ignore[attr-defined]
         self._python = random.getstate()
         self._others = [torch.get_device_module(device).get_rng_state(device) for device in self._accelerators]
 
     def __exit__(self, *exc_info: object) -> None:
         torch.default_generator.set_state(self._torch)
-        self._put_numpy_back()
+        generator, state = self._numpy
+        np.random.set_bit_generator(generator)  # type: ignore[attr-defined]
+        if state["has_gauss"]:  # NumPy makes normal values in pairs, and a change of generator drops the second
+            np.random.set_state(state)
+        _spare_generators.append(self._borrowed)
         random.setstate(self._python)
         for device, state in zip(self._accelerators, self._others, strict=True):
             torch.get_device_module(device).set_rng_state(state, device)

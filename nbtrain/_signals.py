@@ -1,18 +1,11 @@
 """Turn SIGINT and SIGTERM into a count that the loop reads between steps."""
 
-import _signal  # type: ignore[import-not-found]
 import contextlib
 import os
 import signal
 import threading
 from collections.abc import Iterator
 from typing import Any
-
-
-def _swap(number: int, handler: Any) -> Any:
-    """`signal.signal` without its conversions to enums, which would be a tenth of a small model's `step()`."""
-    old = _signal.signal(number, int(handler) if isinstance(handler, int) else handler)
-    return signal.Handlers(old) if isinstance(old, int) else old
 
 
 class Signals:
@@ -38,7 +31,7 @@ class Signals:
         if threading.current_thread() is threading.main_thread():
             self.abandonable = False
             for number, handler in self._calls.pop().items():
-                _swap(number, handler)
+                signal.signal(number, handler)
 
     def watch(self) -> None:
         """Take the signals until `unwatch`, or take them again: an idle kernel resets SIGINT around every message."""
@@ -58,7 +51,7 @@ class Signals:
         if not self._calls and not self._watched:
             self.count, self.terminated, self.abandonable = 0, False, False
         self._pid = os.getpid()
-        displaced = {number: _swap(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
+        displaced = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)}
         return {n: signal.SIG_DFL if old is None else old for n, old in displaced.items() if old != self._handle}
 
     def take(self) -> bool:

@@ -1,32 +1,58 @@
-"""The public face: wiring and delegation only."""
+"""The public face: typed arguments, docstrings, and delegation."""
 
 import math
 import os
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, Literal, TypeVar
 
 import torch
+from coqpit import Coqpit
 from torch import nn
 
+from nbtrain._build import arguments, settings
+from nbtrain._build.builder import Builder
+from nbtrain._build.hooks import checked_callbacks
+from nbtrain._build.knobs import checked_knobs
+from nbtrain._build.parts import Target
 from nbtrain._compat import coqui
 from nbtrain._config import TrainerConfig, TrainingArgs
-from nbtrain._debug import range_test, rewinding, worst
-from nbtrain._engine import calls, edits, evaluation, goals, loading, requests, settings, starting
-from nbtrain._engine.background import Background, event_loop
-from nbtrain._engine.hooks import checked_callbacks
-from nbtrain._engine.metrics import Metrics
-from nbtrain._engine.progress import Call
-from nbtrain._engine.run import Given, Run
+from nbtrain._config.keywords import DEFAULT, assignment_notice, given_keywords
+from nbtrain._control import starting
+from nbtrain._control.commands import Edit, End, Rewind, Save, SkipBatch
+from nbtrain._control.controller import Controller
+from nbtrain._control.goals import count
+from nbtrain._control.link import Link
+from nbtrain._debug.range_test import RangeTest, range_test
+from nbtrain._debug.worst import Sample, worst
 from nbtrain._errors import ConfigError
 from nbtrain._history import History
+from nbtrain._loop.dispatcher import Dispatcher
+from nbtrain._loop.journal import Journal
+from nbtrain._loop.loop import Loop
+from nbtrain._notices import Notices
 from nbtrain._results import RunResult, StepResult
 from nbtrain._signals import signals
+from nbtrain._step.metrics import Metrics
+from nbtrain._store.exporting import Exporter
+from nbtrain._store.files import Files
+from nbtrain._store.lines import Branch, Summary
 from nbtrain._ui import Display, figure_of
 
-_settle = settings.settle  # the constructor's own `settings` hides the module
 _Path = str | os.PathLike[str]
+_Options = dict[str, Any] | list[dict[str, Any]]
+_T = TypeVar("_T")
+
+
+class _Attribute(Generic[_T]):
+    """As `property`, but an attribute of the user's own with the same name hides it, where a property would raise."""
+
+    def __init__(self, read: Callable[[Any], _T]) -> None:
+        self._read, self.__doc__ = read, read.__doc__
+
+    def __get__(self, trainer: Any, kind: type | None = None) -> _T:
+        return self if trainer is None else self._read(trainer)  # type: ignore[return-value]
 
 
 class Trainer:
@@ -43,8 +69,10 @@ class Trainer:
     callbacks: objects with hook methods (see `Callback`), or a `{hook: function}` dict.
     knobs: live settings of your own, as `{name: (value, (low, high), function)}`.
     collate_fn: makes a batch from a list of samples.
-    config, settings: a `TrainerConfig`, which is copied, and any of its fields as keywords.
+    config: a `TrainerConfig`, which is copied; or a dict, or a config of Coqui's.
     args: a `TrainingArgs`, to continue a run or to start from saved weights.
+
+    The other keywords are the fields of `TrainerConfig`, or of your subclass of it, and win over `config`.
 
     >>> trainer = Trainer(model, train, valid, loss=nn.CrossEntropyLoss(), metrics=["accuracy"], lr=3e-3)
     >>> trainer.fit(20)
@@ -52,44 +80,88 @@ class Trainer:
 
     def __init__(
         self,
-        model: nn.Module | Callable[[Any], nn.Module],
-        train_data: Any = None,
-        eval_data: Any = None,
+        model: arguments.Model,
+        train_data: arguments.Data | None = None,
+        eval_data: arguments.Data | None = None,
         *,
-        loss: Any = None,
-        metrics: Any = (),
-        optimizer: Any = None,
-        scheduler: Any = None,
-        recipe: Any = None,
-        callbacks: Any = (),
-        knobs: Mapping[str, Any] | None = None,
-        collate_fn: Callable[[list[Any]], Any] | None = None,
-        config: TrainerConfig | None = None,
+        loss: arguments.Loss | None = None,
+        metrics: arguments.MetricsArgument = (),
+        optimizer: arguments.Optimizers | None = None,
+        scheduler: arguments.Schedulers | None = None,
+        recipe: arguments.RecipeArgument | None = None,
+        callbacks: Iterable[object] | object = (),
+        knobs: Mapping[str, arguments.KnobArgument] | None = None,
+        collate_fn: arguments.Collate | None = None,
+        config: TrainerConfig | Coqpit | Mapping[str, object] | None = None,
         args: TrainingArgs | None = None,
-        **settings: Any,
+        output_path: _Path = DEFAULT["output_path"],
+        run_name: str = DEFAULT["run_name"],
+        epochs: int = DEFAULT["epochs"],
+        batch_size: int = DEFAULT["batch_size"],
+        eval_batch_size: int | None = DEFAULT["eval_batch_size"],
+        shuffle: bool = DEFAULT["shuffle"],
+        drop_last: bool = DEFAULT["drop_last"],
+        check_finite_data: bool = DEFAULT["check_finite_data"],
+        lr: float | list[float] = DEFAULT["lr"],
+        optimizer_params: _Options = DEFAULT["optimizer_params"],
+        weight_decay: float | list[float] | None = DEFAULT["weight_decay"],
+        lr_scheduler: str | list[str | None] | None = DEFAULT["lr_scheduler"],
+        lr_scheduler_params: _Options = DEFAULT["lr_scheduler_params"],
+        scheduler_after_epoch: bool | None = DEFAULT["scheduler_after_epoch"],
+        grad_clip: float | list[float] | None = DEFAULT["grad_clip"],
+        grad_accum_steps: int = DEFAULT["grad_accum_steps"],
+        mixed_precision: bool = DEFAULT["mixed_precision"],
+        precision: Literal["bf16", "fp16"] | None = DEFAULT["precision"],
+        device: str | torch.device = DEFAULT["device"],
+        training_seed: int | None = DEFAULT["training_seed"],
+        recipe_params: dict[str, Any] = DEFAULT["recipe_params"],
+        run_eval: bool = DEFAULT["run_eval"],
+        run_eval_steps: int | None = DEFAULT["run_eval_steps"],
+        target_loss: str | None = DEFAULT["target_loss"],
+        target_mode: Literal["auto", "min", "max"] = DEFAULT["target_mode"],
+        save_checkpoints: bool = DEFAULT["save_checkpoints"],
+        save_step: int | None = DEFAULT["save_step"],
+        save_n_checkpoints: int = DEFAULT["save_n_checkpoints"],
+        save_all_best: bool = DEFAULT["save_all_best"],
+        save_on_interrupt: bool = DEFAULT["save_on_interrupt"],
+        raise_on_interrupt: bool = DEFAULT["raise_on_interrupt"],
+        checkpoint_suffix: Literal[".pth.tar", ".pth"] = DEFAULT["checkpoint_suffix"],
+        snapshot_budget_mb: float = DEFAULT["snapshot_budget_mb"],
+        display: Literal["auto", "dashboard", "bar", "none"] = DEFAULT["display"],
+        **own_settings: object,
     ) -> None:
+        keywords = {**given_keywords(locals()), **own_settings}
         if not isinstance(args, TrainingArgs | None):
             raise ConfigError(f"args must be an nbtrain.TrainingArgs; got {args!r}.")
-        args = TrainingArgs() if args is None else args.copy()
-        given = Given(train_data, eval_data, loss, optimizer, scheduler, recipe, collate_fn)
-        config, in_code = _settle(coqui.config_in(model) if config is None else config, args, given, settings)
+        self._args = args = TrainingArgs() if args is None else args.copy()
+        if args.continue_path and args.restore_path:
+            raise ConfigError("Give continue_path to go on with a run or restore_path to start a new one, not both.")
+        given = arguments.Arguments(train_data, eval_data, loss, optimizer, scheduler, recipe, collate_fn)
+        draft, given = settings.gather(coqui.config_in(model) if config is None else config, args, given, keywords)
+        listeners, trainer = checked_callbacks(callbacks), weakref.ref(self)
+
         self._display = Display()
-        self._run = run = Run(self, config, args, given, self._display)
-        run.in_code, run.metrics = in_code, Metrics(metrics)
-        run.callbacks, run.knobs = checked_callbacks(callbacks), edits.checked_knobs(knobs)
+        self._notices = notices = Notices(self._display.notice)
+        self._builder = builder = Builder(
+            model, given, draft, args, Metrics(metrics), checked_knobs(knobs), trainer, notices
+        )
+        dispatcher = Dispatcher(trainer)
+        self._loop = loop = Loop(builder, Journal(), dispatcher, notices)
+        self._files = files = Files(Exporter(builder), builder.parts.hardware.ranks, notices)
+        self._controller = controller = Controller(builder, loop, dispatcher, files, notices)
+        self._display.link = Link(self, controller, builder, loop, files)
+        controller.driver.view = self._display
         weakref.finalize(self, self._display.close).atexit = False
-        starting.start(run, model)
+        starting.start(builder, controller, dispatcher, listeners, loop.journal.history, args, notices)
 
     def step(self, n: int = 1) -> StepResult | None:
         """Make `n` updates, across epoch ends, and return the last. Its gradients stay on the parameters."""
-        calls.take_over(self._run, "step")
-        calls.blocking(self._run, Call("step", "steps", self.total_steps_done + goals.count("n", n), is_single=n == 1))
-        return self._run.last
+        self._controller.step(count("n", n))
+        return self._loop.last
 
     def run_epoch(self) -> RunResult:
         """Train to the next end of an epoch."""
-        calls.take_over(self._run, "run_epoch")
-        return calls.blocking(self._run, Call("epoch", "epochs", self.epochs_done + 1))
+        return self._controller.run_epoch()
 
     def fit(self, epochs: int | None = None, *, steps: int | None = None) -> RunResult:
         """Train for that many more epochs or steps, then save.
@@ -97,110 +169,124 @@ class Trainer:
         With neither: to the unfinished target of the last `fit`, even after `load`; else to `config.epochs` in all.
         An interrupt lets the step finish, saves, and raises `TrainingInterrupted`.
         """
-        calls.take_over(self._run, "fit")
-        return calls.blocking(self._run, goals.fit_call(self._run, epochs, steps))
+        return self._controller.fit(epochs, steps)
 
     def start(self, epochs: int | None = None, *, steps: int | None = None) -> None:
         """As `fit`, in the background: the cell returns, and other cells see only whole steps.
 
         With no target left it trains until paused. See `status` and `error` for how it goes.
         """
-        event_loop()
-        calls.take_over(self._run, "start")
-        Background(self._run, goals.fit_call(self._run, epochs, steps, background=True))
+        self._controller.start(epochs, steps)
 
     def pause(self, reason: str = "") -> None:
         """End the running call after this step, without saving."""
-        requests.end(self._run, "paused", reason)
+        self._controller.submit(End("paused", reason))
 
     def stop(self, reason: str = "") -> None:
         """End the running call after this step, and save."""
-        requests.end(self._run, "stopped", reason)
+        self._controller.submit(End("stopped", reason))
 
-    def set(self, **values: Any) -> None:
+    def set(self, **values: object) -> None:
         """Edit the live run: `lr`, `weight_decay`, `grad_clip` or a knob. The edit is recorded and saved.
 
         A schedule goes on, scaled to the new rate. With several optimizers give one value, a list, or a dict by name.
+        An optimizer's first parameter group gets the rate, and its others stay in proportion.
 
         >>> trainer.set(lr=1e-4)
         """
-        requests.edit(self._run, values)
+        self._controller.submit(Edit(values))
+
+    def log(self, name: str, value: float | torch.Tensor) -> None:
+        """Record a number of your own in `history`, from a hook, a recipe or a cell. It is plotted, saved and rewound.
+
+        The key is `name`, or "eval/<name>" during an evaluation. Values from the batches of one step or one
+        evaluation are averaged. Otherwise a second value at the same step replaces the first.
+
+        >>> trainer.log("weight_norm", trainer.model.weight.norm())
+        """
+        self._loop.log(name, value)
 
     def skip_batch(self) -> None:
         """Pass over the batch that a failed step would try again; with accumulation, its whole window."""
-        calls.take_over(self._run, "skip_batch")
-        with calls.looking(self._run):
-            edits.skip_batch(self._run)
-        self._run.failure = None
-        self._display.changed(self._run)
+        self._controller.submit(SkipBatch())
 
-    def eval(self, data: Any = None) -> dict[str, float]:
+    def eval(self, data: arguments.Data | None = None) -> dict[str, float]:
         """The loss and metrics on `data`, by default `eval_data`. Training is not affected."""
-        return requests.evaluate(self._run, data)
+        return self._controller.evaluate(data)
 
-    def predict(self, data: Any) -> Any:
-        """The model's outputs for `data`, in order, on the CPU. Targets in the data are ignored."""
-        return requests.predict(self._run, data)
+    def predict(self, data: arguments.Data) -> Any:
+        """The model's outputs for `data`: one for each sample, in order, on the CPU. Any targets are ignored."""
+        with self._controller.between_steps(), self._loop.journal.holding():
+            source = self._builder.source_for(data, in_order=True)
+            return self._builder.parts.evaluator.predict(source, self._controller.before_batch)
 
     def test_run(self) -> Any:
         """Run the recipe's or the model's own `test_run`, in eval mode, and return its result."""
-        with calls.looking(self._run), evaluation.undisturbed(self._run):
+        with self._controller.between_steps(), self._builder.parts.evaluator.undisturbed():
             signals.abandonable = True
-            return self._run.recipe.test_run()
+            return self._builder.parts.objective.recipe.test_run()
 
-    def save(self, path: _Path | None = None) -> Path:
-        """Write a checkpoint, by default into the run's folder, and return its path. It is never pruned."""
-        return requests.save(self._run, path)
+    def save(self, path: _Path | None = None, *, keep: bool = True) -> Path:
+        """Write a checkpoint, by default into the run's folder, and return its path.
+
+        It is never pruned. With `keep=False` it counts as an automatic one, of which `save_n_checkpoints` are kept.
+        """
+        return self._controller.submit(Save(path, keep))
 
     def save_best_model(self) -> Path | None:
         """Evaluate, and write the best model's file if no earlier model was better. Otherwise return None."""
-        return requests.save_best(self._run)
+        return self._controller.save_best()
 
     def load(self, path: _Path | None = None) -> Path:
         """Continue a run from a file or run folder, from its very next batch. A load that fails changes nothing.
 
         Without a path: the newest run of this `run_name` under `config.output_path` that fits the model.
         """
-        calls.take_over(self._run, "load")
-        with calls.looking(self._run):
-            loaded = loading.load(self._run, path)
-        self._display.changed(self._run)
-        return loaded
+        return self._controller.load(path)
 
     def restore_model(self, path: _Path, strict: bool = True) -> Path:
-        """Take only the weights of a checkpoint. With `strict=False`, take those that fit and name the rest."""
-        calls.take_over(self._run, "restore_model")
-        with calls.looking(self._run):
-            return loading.restore_model(self._run, path, strict=strict)
+        """Take only the weights of a checkpoint; the run goes on at its own step, with its own optimizer.
+
+        With `strict=False`, take those that fit and name the rest.
+        """
+        return self._controller.restore_model(path, strict=strict)
 
     def rewind(self, step: int) -> None:
         """Go back to any earlier step, with everything as it was then. The abandoned future joins `branches`."""
-        calls.take_over(self._run, "rewind")
-        rewinding.rewind(self._run, goals.count("step", step))
+        self._controller.submit(Rewind(count("step", step)))
 
-    def switch(self, branch: "rewinding.Branch | int") -> None:
+    def switch(self, branch: Branch | int) -> None:
         """Go to the end of one of `branches`, given as itself or by index. The present line becomes a branch."""
-        calls.take_over(self._run, "switch")
-        rewinding.switch(self._run, branch)
+        self._controller.switch(branch)
 
-    def worst(self, k: int = 10, data: Any = None) -> list[worst.Sample]:
+    def worst(self, k: int = 10, data: arguments.Data | None = None) -> list[Sample]:
         """The `k` evaluation samples with the highest loss, each with `index`, `loss`, `input`, `output`, `target`."""
-        with calls.looking(self._run):
-            return worst.worst(self._run, requests.evaluation_source(self._run, data), goals.count("k", k))
+        controller = self._controller
+        with controller.between_steps(), self._loop.journal.holding():
+            source = controller.evaluation_source(data)
+            return worst(self._builder.parts, source, count("k", k), controller.before_batch)
 
-    def find_lr(self, low: float = 1e-6, high: float = 10.0, *, steps: int = 100) -> range_test.RangeTest:
+    def find_lr(self, low: float = 1e-6, high: float = 10.0, *, steps: int = 100) -> RangeTest:
         """Train briefly at a rising rate, and undo it all. The result shows a plot and has a `suggestion`."""
-        calls.take_over(self._run, "find_lr")
-        with calls.looking(self._run):
-            return range_test.range_test(self._run, low, high, goals.count("steps", steps))
+        self._controller.take_over("find_lr")
+        with self._controller.between_steps():
+            driver = self._controller.driver
+            return range_test(self._builder, self._loop, driver, self._notices, low, high, count("steps", steps))
 
     def dashboard(self) -> None:
         """Show the live panel in this cell. A bare `trainer` at the end of a cell does the same."""
-        self._display.dashboard(self._run)
+        self._display.dashboard()
 
     def plot(self, *, log: bool = False, rates: bool = False) -> Any:
         """The curves as a matplotlib `Figure`. `log`: a log scale for losses. `rates`: add rate and gradient norm."""
-        return figure_of(self._run, log=log, rates=rates)
+        return figure_of(self._display.read(), log=log, rates=rates)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if not name.startswith("_") and "_controller" in vars(self):
+            parts = self._builder.parts
+            if text := assignment_notice(name, value, parts.settings, vars(self._builder.given), parts.knobs):
+                self._notices.once(text)
 
     def __repr__(self) -> str:
         return f"Trainer({type(self.model).__name__}, step={self.total_steps_done}, epochs_done={self.epochs_done})"
@@ -211,96 +297,104 @@ class Trainer:
         else:
             print(self)
 
+    def _summary(self) -> Summary:
+        return Exporter(self._builder).summary(self.config.run_name, self.history, self._loop.progress)
+
     @property
     def model(self) -> nn.Module:
         """The model being trained, on its device."""
-        return self._run.model
+        return self._builder.parts.objective.model
 
-    @property
+    @_Attribute
     def device(self) -> torch.device:
         """Where the model is. Make the tensors that you give it there: `torch.randn(16, 2, device=trainer.device)`."""
-        return self._run.device
+        return self._builder.parts.hardware.device
 
     @property
     def criterion(self) -> Any:
         """The `loss` argument, or what the recipe or model supplied."""
-        return self._run.criterion
+        return self._builder.parts.objective.criterion
 
     @property
     def optimizer(self) -> Any:
         """The optimizer, or a list when there are several."""
-        return _one_or_list([group.optimizer for group in self._run.groups])
+        return _one_or_list([group.optimizer for group in self._builder.parts.groups])
 
     @property
     def scheduler(self) -> Any:
         """The scheduler or None; with several optimizers, a list with one entry for each."""
-        return _one_or_list([group.scheduler for group in self._run.groups])
+        return _one_or_list([group.scheduler for group in self._builder.parts.groups])
 
     @property
     def config(self) -> TrainerConfig:
-        """This run's own settings. A value assigned here takes effect at the next call."""
-        return self._run.config
+        """This run's own settings. A value assigned here takes effect at the next call, or after the running hook."""
+        return self._builder.draft.config
 
     @property
     def args(self) -> TrainingArgs:
         """Where this run started from."""
-        return self._run.args
+        return self._args
 
     @property
     def rank(self) -> int:
         """This process's number among those that train together; 0 when it trains alone."""
-        return self._run.ranks.rank
+        return self._builder.parts.hardware.ranks.rank
 
     @property
     def total_steps_done(self) -> int:
         """The number of finished updates."""
-        return self._run.progress.step
+        return self._loop.progress.step
 
     @property
     def epochs_done(self) -> int:
         """The number of finished epochs."""
-        return self._run.progress.epoch
+        return self._loop.progress.epoch
+
+    @_Attribute
+    def target(self) -> Target:
+        """The score that picks the best model: its `name`, and its `mode`, "min" or "max"."""
+        return self._builder.parts.target
 
     @property
     def best_loss(self) -> float:
         """The best value of `config.target_loss` so far; infinite before the first."""
-        best = self._run.progress.best
-        return self._run.sign * math.inf if best is None else best
+        best = self._loop.progress.best
+        return self._builder.parts.target.sign * math.inf if best is None else best
 
     @property
     def output_path(self) -> Path:
         """This run's folder. It is made at the first write."""
-        return self._run.saver.folder.path
+        return self._files.path
 
     @property
     def last(self) -> StepResult | None:
         """The newest step's result."""
-        return self._run.last
+        return self._loop.last
 
     @property
     def history(self) -> History:
         """Every recorded loss, metric, rate and event."""
-        return self._run.history
+        return self._loop.journal.history
 
     @property
-    def branches(self) -> "list[rewinding.Branch]":
+    def branches(self) -> list[Branch]:
         """The futures that `rewind` and `switch` have left, oldest first."""
-        return list(self._run.timeline.branches)
+        return list(self._controller.rewinder.branches)
 
     @property
     def replaying(self) -> bool:
-        """True while a rewind runs the hooks again. A callback that writes or logs should then do nothing."""
-        return self._run.replaying
+        """True while a rewind runs the hooks again. A callback that writes files or prints should then do nothing."""
+        return self._controller.activity.is_replaying
 
     @property
     def status(self) -> str:
         """One of "ready", "running", "finished", "paused", "stopped", "interrupted" and "failed"."""
-        return self._run.status
+        return self._controller.activity.status
 
     @property
     def error(self) -> BaseException | None:
         """The exception that ended the last background run, if one did."""
-        return self._run.error
+        return self._controller.activity.error
 
 
 def _one_or_list(items: list[Any]) -> Any:

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import nbtrain
 from nbtrain import ConfigError, NonFiniteError, Recipe
-from nbtrain._engine.devices import accelerators_of, choose_device
+from nbtrain._hardware.devices import accelerators_of, choose_device
 from nbtrain._seeding import seed_all
 from nbtrain.callbacks import LayerStats, Preview
 from nbtrain.recipes import Adversarial

@@ -7,7 +7,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 from nbtrain import Callback, ConfigError, NbtrainError
-from nbtrain._engine.hooks import HOOKS
+from nbtrain._build.hooks import HOOKS
 from nbtrain.callbacks import Checkpoint, EarlyStopping, LayerStats, PauseAt, PauseWhen, TensorBoard
 from support import assert_same_run, at_step, data, make, names_in, plain_net, straight
 

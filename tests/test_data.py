@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from nbtrain import DatasetError, Recipe
-from nbtrain._engine.placing import Placer
+from nbtrain._hardware.placing import Placer
 from nbtrain.data import pad_collate
 from support import assert_equal, assert_same_run, data, make, plain_net, straight
 

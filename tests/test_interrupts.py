@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from nbtrain import Trainer, TrainingInterrupted
-from nbtrain._engine.hooks import HOOKS
+from nbtrain._build.hooks import HOOKS
 from support import ROOT, assert_same_run, at_step, data, environment, make, names_in, noisy_net, straight, wait_until
 
 

@@ -184,7 +184,9 @@ def test_running_the_cell_20_times_piles_nothing_up(kernel, call, callbacks):
         counts.append(len(kernel.widgets))
     kernel.wait(lambda: kernel.value("len(models)") == 1)
     assert max(counts) <= counts[0]
-    assert kernel.value("len(sys.modules['nbtrain._engine.background'].Background.running)") == call.startswith("start")
+    assert kernel.value("len(sys.modules['nbtrain._control.background'].Background.running)") == call.startswith(
+        "start"
+    )
 
 
 def test_the_users_matplotlib_is_untouched(kernel):

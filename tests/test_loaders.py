@@ -77,9 +77,9 @@ def test_workers_give_the_same_weights_as_none(start, persistent):
 def test_epochs_differ_and_resuming_loads_no_skipped_batch():
     first, seen = make(train=Augmented(), batch_size=4), []
     for _ in range(2):
-        first._run.given.train_data.read.clear()
+        first._builder.given.train_data.read.clear()
         first.run_epoch()
-        seen.append(list(first._run.given.train_data.read))
+        seen.append(list(first._builder.given.train_data.read))
     assert seen[0] != seen[1] and sorted(seen[0]) == sorted(seen[1]) == list(range(22))
     first.step(4)
     dataset = Augmented()

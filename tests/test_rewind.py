@@ -51,7 +51,7 @@ def test_replay_runs_hooks_but_pauses_and_writes_nowhere():
     )
     trainer.fit(1)
     trainer.fit()
-    trainer._run.timeline.snapshots[1:] = []
+    trainer._controller.snapshots.kept[1:] = []
     (trainer.output_path / "checkpoint_3.pth.tar").unlink()
     trainer.rewind(4)
     assert flags == [False] * 5 + [True] * 4
@@ -97,7 +97,7 @@ def test_weights_edited_by_hand_land_on_a_true_snapshot(capsys):
     with torch.no_grad():
         trainer.model[4].weight.mul_(2)
     trainer.step(4)
-    trainer._run.timeline.snapshots[1:] = []
+    trainer._controller.snapshots.kept[1:] = []
     trainer.rewind(6)
     assert "did not reproduce the loss of step 4" in capsys.readouterr().out
     assert_same_run(trainer, straight(0))
@@ -106,7 +106,7 @@ def test_weights_edited_by_hand_land_on_a_true_snapshot(capsys):
 def test_an_interrupted_replay_leaves_the_run_where_it_was():
     trainer = make(callbacks={"on_train_step_end": lambda t: t.replaying and signal.raise_signal(signal.SIGINT)})
     trainer.step(4)
-    trainer._run.timeline.snapshots[1:] = []
+    trainer._controller.snapshots.kept[1:] = []
     with pytest.raises(TrainingInterrupted, match="still at step 4"):
         trainer.rewind(3)
     trainer.step(2)
@@ -120,7 +120,7 @@ def test_100_000_steps_stay_within_the_budget_with_snapshots_denser_near_the_pre
         lambda _: nn.Linear(4, 3), data(4000), None, optimizer="sgd", snapshot_budget_mb=0.3, save_checkpoints=False
     )
     trainer.fit(steps=100_000)
-    snapshots = trainer._run.timeline.snapshots
+    snapshots = trainer._controller.snapshots.kept
     steps = [snapshot.step for snapshot in snapshots]
     assert sum(snapshot.size for snapshot in snapshots) <= 300_000
     assert steps[0] == 0

@@ -29,6 +29,10 @@ def is_transformer(model: nn.Module) -> bool:
     return hasattr(getattr(base_model(model), "config", None), "model_type")
 
 
+def has_adapters(model: nn.Module) -> bool:
+    return any(comes_from(module, "peft") for module in model.modules())
+
+
 def is_pretrained(module: nn.Module) -> bool:
     """Whether this is of a kind that `from_pretrained` loads, and leaves in eval mode."""
     return hasattr(type(module), "save_pretrained") and not comes_from(module, "peft")
@@ -51,8 +55,8 @@ def is_as_loaded(part: nn.Module) -> bool:
 
 def without_caches(outputs: Any) -> Any:
     """A model's result without its key-value caches, which are large and serve only to generate."""
-    if type(outputs) is tuple:
-        return tuple(None if _is_cache(item) else item for item in outputs)
+    if type(outputs) in (tuple, list):
+        return type(outputs)(None if _is_cache(item) else without_caches(item) for item in outputs)
     if isinstance(outputs, dict):
         kept = {key: without_caches(item) for key, item in outputs.items() if not _is_cache(item, key, outputs)}
         if len(kept) < len(outputs) or any(kept[key] is not outputs[key] for key in kept):
@@ -126,11 +130,17 @@ def _mean_loss(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     return torch.stack(rows).sum() / labels.ne(IGNORED).sum()
 
 
-def collate_for(data: Any, model: nn.Module, given: Callable[[Any], Any] | None) -> Callable[[Any], Any] | None:
-    """The collate function that treats a data set's columns as Hugging Face's Trainer does; else the one given."""
+def collate_for(
+    model: nn.Module, has_own_step: bool, data: Any, given: Callable[[Any], Any] | None
+) -> Callable[[Any], Any] | None:
+    """The collate function that treats a data set's columns as Hugging Face's Trainer does; else the one given.
+
+    `has_own_step`: code of the user's reads the batches, and for another model it may expect torch's collation.
+    """
     is_default = given is None or given is torch.utils.data.default_collate
-    is_dataset = comes_from(data, "datasets") or isinstance(data, torch.utils.data.Dataset)
-    if is_default and (comes_from(data, "datasets") or (is_dataset and is_transformer(model))):
+    is_theirs = comes_from(data, "datasets")
+    is_dataset = is_theirs or isinstance(data, torch.utils.data.Dataset)
+    if is_default and ((is_theirs and not has_own_step) or (is_dataset and is_transformer(model))):
         padding = getattr(getattr(base_model(model), "config", None), "pad_token_id", None)
         return functools.partial(_collate_columns, padding=padding if isinstance(padding, int) else None)
     if given is not None and comes_from(given, "transformers"):
@@ -146,8 +156,12 @@ def _collate_columns(samples: list[Any], padding: int | None) -> Any:
     batch = {}
     for key in samples[0]:
         column = [sample[key] for sample in samples]
-        if not all(map(_is_numeric, column)):
+        if all(isinstance(item, Mapping) and item.keys() == column[0].keys() for item in column):
+            batch[key] = _collate_columns(column, padding)
+        elif not all(map(_is_numeric, column)):
             batch[key] = column
+        elif isinstance(column[0], tuple | list) and column[0] and isinstance(column[0][0], torch.Tensor):
+            batch[key] = torch.utils.data.default_collate(column)
         elif len({_length(item) for item in column}) == 1 or "attention_mask" in samples[0]:
             fill = IGNORED if key in (*TARGET_KEYS, "label_ids") else (padding or 0) if key.endswith("input_ids") else 0
             batch[key] = pad_collate([_at_full_precision(item) for item in column], value=fill)

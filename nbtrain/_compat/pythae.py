@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from nbtrain._compat.conventions import Conventions
 from nbtrain._errors import DatasetError
 from nbtrain._nested import comes_from, sketch, unwrap
 
@@ -16,6 +17,14 @@ _RECIPES = {
     "FactorVAE": "adversarial",
     "VAEGAN": "coupled_adversarial",
 }
+
+
+class PythaeConventions(Conventions):
+    def __init__(self, model: nn.Module) -> None:
+        self._model: Any = unwrap(model)
+
+    def after_training_epoch(self) -> None:
+        self._model.update()
 
 
 def is_pythae(model: nn.Module) -> bool:

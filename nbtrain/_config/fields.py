@@ -25,6 +25,7 @@ _LEAST = {
     "save_n_checkpoints": 1,
     "snapshot_budget_mb": 0,
 }
+LIVE = ("lr", "weight_decay", "grad_clip")  # the settings that `Trainer.set` edits
 _NAMES = ("optimizer", "lr_scheduler", "recipe")
 _OPTIONS = ("optimizer_params", "lr_scheduler_params", "recipe_params")
 

@@ -32,6 +32,7 @@ class Settings(coqpit.Coqpit):
 
     if TYPE_CHECKING:
         _given: set[str] = dataclasses.field(init=False)
+        _assigned: set[str] = dataclasses.field(init=False)  # since a trainer last looked
         _extra: dict[str, Any] = dataclasses.field(init=False)
         _original: Any = dataclasses.field(init=False)  # the other library's config that this one was made from
 
@@ -42,7 +43,7 @@ class Settings(coqpit.Coqpit):
             if name not in names and name not in inspect.signature(cls.__init__).parameters:
                 raise unknown("setting", name, names)
         self._given = {*names[: len(args)], *kwargs}
-        self._extra, self._original = {}, None
+        self._extra, self._assigned, self._original = {}, set(), None
         return self
 
     def __post_init__(self) -> None:
@@ -52,11 +53,13 @@ class Settings(coqpit.Coqpit):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("_extra", ()) and name not in self._names():
             self._extra[name] = value
+            self._assigned.add(name)
             return
         if not name.startswith("_") and self._is_initialized():
             names = self._names()
             if name in names:
                 self._given.add(name)
+                self._assigned.add(name)
             elif nearest(name, names, cutoff=0.8):
                 raise unknown("setting", name, names)
         super().__setattr__(name, value)
@@ -136,7 +139,7 @@ class Settings(coqpit.Coqpit):
         """A checked copy with these fields changed."""
         changed, names = self.copy(), self._names()
         for name, value in settings.items():
-            if not self.has(name):
+            if name not in names:
                 raise unknown("setting", name, names)
             setattr(changed, name, value)
         changed._check()

@@ -1,1 +1,1 @@
-"""Rewinding, looking inside and comparing: parts built on snapshots, the updater and the history."""
+"""Looking inside a run, and comparing runs."""

@@ -1,29 +1,20 @@
 """Several runs on one plot, with a table of how they did and how they differ."""
 
 import base64
+import dataclasses
 import html
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from nbtrain._debug.rewinding import Branch
 from nbtrain._errors import CheckpointError, ConfigError
 from nbtrain._history import History
 from nbtrain._nested import sketch
+from nbtrain._store.lines import Branch, Summary
 from nbtrain.io._finding import open_checkpoint
 
 _UNINTERESTING = {"output_path", "run_name", "display"}
-
-
-@dataclass
-class _Entry:
-    name: str
-    history: History
-    step: int
-    target: str
-    best: float | None
-    settings: dict[str, Any]
 
 
 @dataclass(repr=False)
@@ -78,9 +69,10 @@ def compare(*runs: Any) -> Comparison:
     named = list(runs[0].items()) if len(runs) == 1 and isinstance(runs[0], Mapping) else [(None, run) for run in runs]
     if not named:
         raise ConfigError("compare needs at least one trainer, branch or run folder.")
-    entries: dict[str, _Entry] = {}
+    entries: dict[str, Summary] = {}
     for number, (name, run) in enumerate(named, 1):
-        entry = _entry(run)
+        entry = _summary(run)
+        entry = dataclasses.replace(entry, settings=dict(entry.settings))
         for event in entry.history.events:  # a live edit is the setting that counted in the end
             entry.settings.update(event.detail if event.kind == "set" else {})
         name = str(name or entry.name)
@@ -95,19 +87,16 @@ def compare(*runs: Any) -> Comparison:
     return Comparison(table, {name: entry.history._cut(entry.history._lengths()) for name, entry in entries.items()})
 
 
-def _entry(given: Any) -> _Entry:
+def _summary(given: Any) -> Summary:
     if isinstance(given, Branch):
-        name = f"branch to step {given.step}"
-        return _Entry(name, given.history, given.step, given._target, given._best, dict(given._settings))
+        return given._summary
     if isinstance(given, str | os.PathLike):
         saved = open_checkpoint(given, peek=True)
         if saved.own is None:
             raise CheckpointError(f"{saved.path} was written by another trainer, and holds no history to compare.")
         own, name = saved.own, os.path.basename(os.path.normpath(given))
         history = History._from_state(own["history"])
-        return _Entry(name, history, saved.step, own["target"][0], own["progress"]["best"], own["settings"])
-    run = getattr(given, "_run", None)
-    if run is None:
+        return Summary(name, history, saved.step, own["target"][0], own["progress"]["best"], own["settings"])
+    if not hasattr(type(given), "_summary"):
         raise ConfigError(f"compare takes trainers, branches and paths; got {sketch(given)}.")
-    progress = run.progress
-    return _Entry(run.config.run_name, run.history, progress.step, run.target, progress.best, run.settings())
+    return given._summary()

@@ -1,18 +1,25 @@
 """The learning-rate range test."""
 
+import contextlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
-from nbtrain._engine import calls, loop
-from nbtrain._engine.run import Run
-from nbtrain._engine.state import capture, restore
+from nbtrain._build.builder import Builder
+from nbtrain._control.activity import Call
+from nbtrain._control.commands import End
+from nbtrain._control.driver import Driver, Next
 from nbtrain._errors import ConfigError, NonFiniteError
-from nbtrain._nested import frozen
-from nbtrain._signals import signals
+from nbtrain._loop.journal import Journal
+from nbtrain._loop.loop import Loop
+from nbtrain._nested import deep_copy
+from nbtrain._notices import Notices
+from nbtrain._step.explaining import release_last_failure
+from nbtrain._step.groups import Group
+from nbtrain._store.state import capture, restore
 
 
 @dataclass(repr=False)
@@ -36,49 +43,55 @@ class RangeTest:
         return self.plot()._repr_png_()
 
 
-def range_test(run: Run, low: float, high: float, steps: int) -> RangeTest:
+def range_test(
+    builder: Builder, loop: Loop, driver: Driver, notices: Notices, low: float, high: float, steps: int
+) -> RangeTest:
     if not (0 < low < high < math.inf and steps >= 10):
         raise ConfigError(f"find_lr needs 0 < low < high and at least 10 steps; got {low=}, {high=}, {steps=}.")
-    if run.train is None or not run.groups:
+    parts = builder.parts
+    if parts.data.train is None or not parts.groups:
         raise ConfigError("find_lr needs training data and parameters to train.")
-    calls.get_ready(run)
-    progress, state = run.progress, frozen(capture(run))
-    gradients = [parameter.grad for parameter in run.parameters]
+    release_last_failure()
+    loop.enter_training_mode()
+    state, gradients = deep_copy(capture(parts, loop)), {p: p.grad for p in parts.updater.parameters}
+    bare = Loop(builder, Journal(), None, notices)
+    bare.load_state_dict(loop.state_dict())
     rates = np.geomspace(low, high, steps).tolist()
+    sweep = _Sweep(bare, parts.groups, rates)
     try:
-        with torch.enable_grad():
-            losses = _sweep(run, rates)
+        with contextlib.suppress(NonFiniteError), loop.journal.holding():
+            if driver.drive(Call("trial", "steps"), bare, sweep) != End("finished"):
+                raise KeyboardInterrupt
     finally:
-        restore(run, state)
-        run.progress = progress
-        for parameter, gradient in zip(run.parameters, gradients, strict=True):
+        restore(builder.parts, loop, state, loop.last)
+        for parameter, gradient in gradients.items():
             parameter.grad = gradient
+    losses = sweep.losses
     # Early values average few batches, so a lucky one must not pass for the lowest.
     skipped = min(steps // 10, len(losses) - 1)
     lowest = skipped + int(np.argmin(losses[skipped:])) if losses else 0
     return RangeTest(rates[: len(losses)], losses, rates[lowest] / 10 if lowest > skipped else None)
 
 
-def _sweep(run: Run, rates: list[float]) -> list[float]:
-    """Train on the coming batches, without hooks or schedules, until the loss blows up."""
-    epoch, batch, average = run.progress.epoch, run.progress.batch, 0.0
-    losses: list[float] = []
-    for number, rate in enumerate(rates):
-        if run.ranks.any(signals.count > 0):
-            raise KeyboardInterrupt
-        window, count = loop.fetch_window(run, epoch, batch)
-        if not count:
-            epoch, batch = epoch + 1, 0
-            window, count = loop.fetch_window(run, epoch, batch)
-        batch += count
-        for group in run.groups:
-            group.set_lr(rate)
-        try:
-            loss = loop.make_step(run, run.progress.step + number, window).tally.means(run.groups)["loss"]
-        except NonFiniteError:
-            break
-        average = 0.8 * average + 0.2 * (loss if math.isfinite(loss) else average)
-        losses.append(average / (1 - 0.8 ** (number + 1)))
-        if number > 10 and losses[-1] > max(losses[:10]) + 2 * abs(max(losses[:10])):
-            break
-    return losses
+class _Sweep:
+    """The driver's script: train on the coming batches at these rates, until the smoothed loss blows up."""
+
+    def __init__(self, loop: Loop, groups: Sequence[Group], rates: list[float]) -> None:
+        self._loop, self._groups, self._rates = loop, groups, rates
+        self._first, self._average = loop.progress.step, 0.0
+        self._rate_set_for = -1
+        self.losses: list[float] = []
+
+    def __call__(self, call: Call) -> End | Next:
+        losses, last, done = self.losses, self._loop.last, self._loop.progress.step - self._first
+        if call.ending is not None:
+            return call.ending
+        if last is not None and done > len(losses):
+            self._average = 0.8 * self._average + 0.2 * (last.loss if math.isfinite(last.loss) else self._average)
+            losses.append(self._average / (1 - 0.8**done))
+        if done == len(self._rates) or (done > 11 and losses[-1] > max(losses[:10]) + 2 * abs(max(losses[:10]))):
+            return End("finished")
+        for group in self._groups if self._rate_set_for != done else ():
+            group.set_lr(self._rates[done])
+        self._rate_set_for = done
+        return Next.ADVANCE

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from nbtrain._engine.goals import count
+from nbtrain._control.goals import count
 from nbtrain._errors import ConfigError
 from nbtrain._results import RunResult
 

@@ -21,6 +21,7 @@ import cloudpickle
 import torch
 from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
+from nbtrain._control.commands import Press
 from nbtrain._errors import ConfigError, NbtrainError, TrainingInterrupted
 from nbtrain._results import RunResult
 from nbtrain._signals import signals
@@ -155,7 +156,7 @@ class _Watch:
             return TrainingInterrupted("The launch was interrupted before training began.")
         if self._interrupted_at is None:
             self._interrupted_at = time.monotonic()
-            self._mirror.commands.append(("stop", None))
+            self._mirror.commands.append(Press("stop"))
         if time.monotonic() - self._interrupted_at < _GRACE_SECONDS:
             signals.count = 1
         return (

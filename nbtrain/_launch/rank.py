@@ -43,7 +43,7 @@ def main(folder: Path) -> None:
         with contextlib.redirect_stdout(printed):
             trainer, goal = _build(folder, rank, size)
             if rank == 0:
-                trainer._run.view = Feed(link, send, trainer._display.pictures)
+                trainer._controller.driver.view = Feed(trainer._display.link, link, send)
                 send("ready", None)
             send("end", trainer.fit(**goal))
     except TrainingInterrupted as interrupt:

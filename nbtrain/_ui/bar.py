@@ -4,7 +4,7 @@ import sys
 
 from tqdm import tqdm
 
-from nbtrain._ui.readout import Readout
+from nbtrain._control.view import Readout
 
 
 class _Tqdm(tqdm):

@@ -9,24 +9,28 @@ import numpy as np
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from PIL import Image
 
+from nbtrain._control.view import Readout
 from nbtrain._history import Event, History
 from nbtrain._ui.figures import COLOURS, GREY, Picture, plain_numbers, styled
-from nbtrain._ui.readout import Readout
 from nbtrain._ui.thinning import Thinned
 
 _WIDTH, _ROW = 8.0, 2.8  # inches, at 100 pixels each
+_OURS = ("train", "eval", "epoch", "lr", "grad_norm", "layer")  # any other key has been logged by the user
 _MOST_PANES, _MOST_MARKS, _MOST_LABELS, _MOST_BRANCHES = 6, 100, 4, 8
 
 
 def panes_for(recorded: Collection[str], *, rates: bool) -> dict[str, list[str]]:
     """The title of each pair of axes, with the series on it."""
     names = dict.fromkeys(key.split("/", 1)[1] for key in recorded if key.startswith(("train/", "eval/")))
-    losses = [name for name in names if "loss" in name and name != "loss"]
+    logged = [key for key in recorded if key.partition("/")[0] not in _OURS]
+    losses = [name for name in names if "loss" in name and name != "loss" and name not in logged]
     panes = {"loss": ["train/loss", "eval/loss"]}
     if losses:
         panes["losses"] = [f"train/{name}" for name in losses[: len(COLOURS)]]
-    for name in [name for name in names if "loss" not in name][: _MOST_PANES - len(panes)]:
-        panes[f"{name} "] = [f"train/{name}", f"eval/{name}"]
+    for name in list(dict.fromkeys([name for name in names if "loss" not in name] + logged))[
+        : _MOST_PANES - len(panes)
+    ]:
+        panes[f"{name} "] = [f"train/{name}", *[name] * (name in logged), f"eval/{name}"]
     for key, title in (("lr", "learning rate"), ("grad_norm", "gradient norm")) if rates else ():
         panes[title] = [other for other in recorded if other.startswith(f"{key}/")] or [key]
     return {title: [key for key in keys if key in recorded or key == "train/loss"] for title, keys in panes.items()}
@@ -120,7 +124,7 @@ class Chart:
             kind, _, name = key.partition("/")
             colour, label = (
                 COLOURS[int(kind == "eval") if is_pair else number % len(COLOURS)],
-                kind if is_pair else f" {name}",
+                ("eval" if kind == "eval" else "train") if is_pair else f" {name}",
             )
             if kind in ("eval", "lr"):
                 pane.lines[key] = self._line(pane.ax, color=colour, linewidth=1.6, markersize=3.5, label=label)

@@ -8,9 +8,10 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from nbtrain._ui.readout import Readout
+from nbtrain._control.commands import Command, Edit, Evaluate, Press, Rewind, Save, SkipBatch
+from nbtrain._control.view import Readout
 
-Send = Callable[[str, Any], None]
+Send = Callable[[Command], None]
 
 _BUTTONS = {
     "play": ("Play", "play", "Go on training"),
@@ -24,6 +25,8 @@ _BUTTONS = {
     "reset": ("Reset", "fast-backward", "Go back to step 0; the present stays as a branch"),
     "skip_batch": ("Skip batch", "forward", "Pass over the batch that failed"),
 }
+_COMMANDS: dict[str, Command] = {"eval": Evaluate(), "save": Save(), "reset": Rewind(0), "skip_batch": SkipBatch()}
+_COMMANDS |= {button: Press(button) for button in ("play", "pause", "step", "epoch", "stop")}
 _BLANK = b'<svg xmlns="http://www.w3.org/2000/svg" width="800" height="280"/>'  # holds the place of the first frame
 # The output below the panel holds the picture for a saved notebook. While the widgets live, it would be a double.
 _STYLE = """<style>
@@ -45,8 +48,8 @@ _STYLE = """<style>
 class Controls:
     """One set of widgets, which every output of a trainer shows, so that all agree."""
 
-    def __init__(self, readout: Readout, send: Send) -> None:
-        self._send = send
+    def __init__(self, readout: Readout, send: Send, redraw: Callable[[], None]) -> None:
+        self._send, self._redraw = send, redraw
         self._all: list[Any] = []
         self._styles: dict[type, Any] = {}
         self._layout = self._own(widgets.Layout())
@@ -171,15 +174,12 @@ class Controls:
         button = self._make(widgets.Button, name, description=text, icon=icon, tooltip=tooltip, disabled=True)
         if name == "skip_batch":
             button.layout = self._skip_layout = self._own(widgets.Layout(display="none"))
-        if name in ("rewind", "reset"):
-            button.on_click(lambda _: self._send("rewind", self._timeline.value if name == "rewind" else 0))
-        else:
-            button.on_click(lambda _: self._send(name, None))
+        button.on_click(lambda _: self._send(Rewind(self._timeline.value) if name == "rewind" else _COMMANDS[name]))
         return button
 
     def _switch(self, text: str) -> Any:
         switch = self._make(widgets.Checkbox, "switch", description=text, indent=False)
-        switch.observe(lambda _: self._send("draw", None), "value")
+        switch.observe(lambda _: self._redraw(), "value")
         return switch
 
     def _rate_slider(self, name: str, is_one_of_several: bool) -> Any:
@@ -201,7 +201,7 @@ class Controls:
         def changed(change: Any) -> None:
             if change.new != self._shown.get(slider):
                 self._shown[slider] = change.new
-                self._send("set", edit(change.new))
+                self._send(Edit(edit(change.new)))
 
         slider.observe(changed, "value")
         return slider

@@ -1,4 +1,4 @@
-"""A trainer's view: it chooses between the panel, the bar and nothing, and carries out clicks on an idle trainer."""
+"""A trainer's view: it chooses between the panel, the bar and nothing."""
 
 import contextlib
 import functools
@@ -6,19 +6,18 @@ import io
 import math
 import time
 import traceback
-import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from nbtrain._engine import commands
-from nbtrain._engine.background import Background
-from nbtrain._engine.progress import Call
-from nbtrain._engine.run import Run
-from nbtrain._engine.view import View
+from nbtrain._control.activity import CallKind
+from nbtrain._control.commands import Command
+from nbtrain._control.link import Link
+from nbtrain._control.view import Readout, View
 from nbtrain._errors import NbtrainError
+from nbtrain._notices import Notices
 from nbtrain._results import RunResult
 from nbtrain._ui import kernel
-from nbtrain._ui.readout import Readout, read, summary
+from nbtrain._ui.previews import Previews
 
 if TYPE_CHECKING:
     from nbtrain._ui.bar import Bar
@@ -55,18 +54,16 @@ class Writer(io.TextIOBase):
 
 
 class Display(View):
-    """The widgets outlive the trainer until they are closed, so they hold the run only weakly."""
+    link: Link
 
     def __init__(self) -> None:
         self._panel: Panel | None = None
         self._bar: Bar | None = None
-        self._run: Callable[[], Run | None] = lambda: None
-        self._calls: list[Call] = []  # a rewind can be made inside a held call
-        self.pictures: dict[str, tuple[Callable[[Any], Any], bool]] = {}
-        self._outside_cell = False
-        self._settling = False
-        self._shown_finished = False
-        self._first_moves = 0
+        self._notices = Notices(print)
+        self._open_calls = 0  # a rewind can be made inside a held call
+        self._is_outside_cell = False
+        self._awaits_end_of_cell = False
+        self._shows_finished = False
 
     @property
     def panel(self) -> "Panel | None":
@@ -74,67 +71,65 @@ class Display(View):
             self._panel = None
         return self._panel
 
-    def dashboard(self, run: Run) -> None:
-        if panel := self._open_panel(run, "dashboard"):
+    def read(self) -> Readout:
+        if (readout := self.link.read()) is None:
+            raise ReferenceError("the trainer is gone")
+        return readout
+
+    def dashboard(self) -> None:
+        if panel := self._open_panel("dashboard"):
             panel.show(stays_live=True)
             panel.refresh(now=True)
-            self._settle_later()
+            self._await_end_of_cell()
 
-    def begin(self, run: Run, call: Call) -> None:
-        self._calls.append(call)
-        self._first_moves = run.progress.moves
-        display = (
-            "none" if run.ranks.rank or (call.reached(run.progress) and call.kind != "replay") else run.config.display
-        )
-        is_long = call.kind in ("fit", "epoch")
-        if is_long and not self._outside_cell and (opened := self._open_panel(run, display)):
-            opened.show(stays_live=call.background)
+    def begin(self, kind: CallKind, display: str, *, is_background: bool) -> None:
+        self._open_calls += 1
+        is_long = kind in ("fit", "epoch")
+        if is_long and not self._is_outside_cell and (opened := self._open_panel(display)):
+            opened.show(stays_live=is_background)
         if panel := self.panel:
-            panel.clickable = call.background or kernel.tap.open(in_cell=not self._outside_cell)
-            panel.begin(read(run, call))
-            panel.refresh(now=call.kind != "step" and not self._settling)
-            self._settle_later()
-        elif display != "none" and len(self._calls) == 1 and call.kind != "step" and not call.background:
+            panel.clickable = is_background or kernel.tap.open(in_cell=not self._is_outside_cell)
+            panel.begin(self.read())
+            panel.refresh(now=kind != "step" and not self._awaits_end_of_cell)
+            self._await_end_of_cell()
+        elif display != "none" and self._open_calls == 1 and kind != "step" and not is_background:
             from nbtrain._ui.bar import Bar
 
-            self._bar = Bar(read(run, call), stays=call.kind == "fit", delay=0 if is_long else 1)
+            self._bar = Bar(self.read(), stays=kind == "fit", delay=0 if is_long else 1)
         self.due = 0.0 if self._panel or self._bar else math.inf
 
-    def poll(self, run: Run, call: Call) -> None:
+    def poll(self) -> None:
         self.due = time.monotonic() + (self._bar.seconds if self._bar else POLL_SECONDS)
         if self._bar is not None:
-            self._bar.refresh(read(run, call))
+            self._bar.refresh(self.read())
         elif panel := self.panel:
             kernel.tap.drain()
-            if run.inside or not run.commands:  # a click that can be obeyed must not wait for a frame
-                self._refresh(run, panel)
+            if not (self.link.has_clicks and self.link.is_at_boundary):  # a click must not wait for a frame
+                self._refresh(panel)
 
-    def end(self, run: Run, call: Call, result: RunResult | None) -> None:
-        if not any(call is open_call for open_call in self._calls):
-            return self.changed(run)
-        self._calls = [open_call for open_call in self._calls if open_call is not call]
-        if self._calls:
-            return None
+    def end(self, kind: CallKind, result: RunResult | None, summary: str, *, is_background: bool) -> None:
+        self._open_calls -= 1
+        if self._open_calls:
+            return
         self.due, bar, self._bar = math.inf, self._bar, None
         if bar is not None:
-            bar.refresh(read(run, call))
+            bar.refresh(self.read())
             bar.close()
         is_finished = result is not None and result.status == "finished"
         if panel := self.panel:
             panel.clickable = True
-            if call.kind in ("fit", "epoch"):
-                self._shown_finished = is_finished and not call.background
-                panel.refresh(now=call.kind == "fit" or not is_finished)
-            self._settle_later()
-        if result and is_finished and call.kind == "fit" and (bar or panel) and run.progress.moves != self._first_moves:
-            self.notice(summary(run, result))
-        return None
+            if kind in ("fit", "epoch"):
+                self._shows_finished = is_finished and not is_background
+                self._refresh(panel, now=kind == "fit" or not is_finished)
+            self._await_end_of_cell()
+        if summary and (bar or panel):
+            self.notice(summary)
 
-    def changed(self, run: Run) -> None:
+    def changed(self) -> None:
         if panel := self.panel:
-            self._refresh(run, panel, now=bool(self._calls))
-            if not self._calls:
-                self._settle_later()
+            self._refresh(panel, now=bool(self._open_calls))
+            if not self._open_calls:
+                self._await_end_of_cell()
 
     def after_cell(self, function: Callable[[], object]) -> None:
         if kernel.shell() is not None:
@@ -155,83 +150,51 @@ class Display(View):
             yield
             return
         log: Any = Writer(panel.controls.write)
-        before, self._outside_cell = self._outside_cell, True
+        before, self._is_outside_cell = self._is_outside_cell, True
         try:
             with contextlib.redirect_stdout(log), contextlib.redirect_stderr(log):
                 yield
         finally:
-            self._outside_cell = before
-
-    def picture(self, name: str, draw: Callable[[Any], Any], *, tab: bool = False) -> None:
-        self.pictures[name] = (draw, tab)
-        if self._panel is not None:
-            self._panel.pictures[name] = (functools.partial(render, draw, tab), tab)
+            self._is_outside_cell = before
 
     def close(self) -> None:
         """The trainer is gone. This may be called in the middle of anything, so the widgets are closed later."""
-        self.pictures.clear()
         if (panel := self.panel) is not None:
             panel.pictures.clear()
             kernel.soon(panel.close)
 
-    def _open_panel(self, run: Run, display: str) -> "Panel | None":
-        if self.panel is None and (kind := panel_class(display, functools.partial(run.notice, once=True))):
-            self._run = weakref.ref(run)
-            self._panel = kind(self._read, self._send, read(run))
-            for name, (draw, tab) in self.pictures.items():
-                self.picture(name, draw, tab=tab)
+    def _open_panel(self, display: str) -> "Panel | None":
+        if self.panel is None and (kind := panel_class(display, self._notices.once)):
+            self._previews = Previews(self.link)
+            self._panel = kind(self._read_for_panel, self._send, self.read())
         return self._panel if display in ("auto", "dashboard") else None
 
-    def _read(self) -> Readout | None:
-        run = self._run()
-        return None if run is None else read(run, self._calls[-1] if self._calls else None)
+    def _read_for_panel(self) -> Readout | None:
+        readout = self.link.read()
+        if readout is not None and self._panel is not None and self.link.trainer() is not None:
+            self._panel.pictures.update(self._previews.outdated(readout))
+        return readout
 
-    def _refresh(self, run: Run, panel: "Panel", *, now: bool = False) -> None:
+    def _refresh(self, panel: "Panel", *, now: bool = False) -> None:
         # A slider must not jump back while its edit waits, and a picture needs the model at a step boundary.
         try:
-            panel.refresh(now=now, sliders=not run.commands, pictures=not run.inside)
+            panel.refresh(now=now, sliders=not self.link.has_clicks, pictures=self.link.is_at_boundary)
         except Exception as error:  # hours of training must not end for want of a picture
-            run.notice(f"The panel could not be drawn ({type(error).__name__}: {error}). Training goes on.", once=True)
+            self._notices.once(f"The panel could not be drawn ({type(error).__name__}: {error}). Training goes on.")
 
-    def _settle_later(self) -> None:
-        if not self._settling:
-            self._settling = True
-            run = self._run()  # held until then, so that `Trainer(...).fit()` too leaves its picture
-            kernel.after_cell(functools.partial(self._settle, run and run.trainer()))
+    def _await_end_of_cell(self) -> None:
+        if not self._awaits_end_of_cell:
+            self._awaits_end_of_cell = True
+            # The trainer is held until then, so that `Trainer(...).fit()` too leaves its picture.
+            kernel.after_cell(functools.partial(self._end_cell, self.link.trainer()))
 
-    def _settle(self, trainer: object) -> None:
-        self._settling, finished, self._shown_finished = False, self._shown_finished, False
+    def _end_cell(self, trainer: object) -> None:
+        self._awaits_end_of_cell, is_finished, self._shows_finished = False, self._shows_finished, False
         if panel := self.panel:
-            panel.settle(finished=finished)
-        kernel.soon(self._obey)
+            panel.end_cell(finished=is_finished)
+        kernel.soon(self.link.serve)
 
-    def _send(self, name: str, value: Any) -> None:
+    def _send(self, command: Command) -> None:
         """From a widget's handler, on any thread."""
-        if name == "draw" and (panel := self.panel):
-            panel.ask_for_frame()
-            kernel.soon(panel.refresh)
-        elif (run := self._run()) is not None:
-            run.commands.append((name, value))
-            kernel.soon(self._obey)
-
-    def _obey(self) -> None:
-        """Carry out the commands that no running call will."""
-        run = self._run()
-        trainer = run and run.trainer()
-        while run is not None and trainer is not None and run.commands and run.call is None and run.background is None:
-            name, value = run.commands.popleft()
-            with self.capturing():
-                try:
-                    if name == "epoch":
-                        Background(run, Call("epoch", "epochs", run.progress.epoch + 1, background=True))
-                    else:
-                        commands.perform(run, "start" if name == "play" else name, value)
-                except (Exception, KeyboardInterrupt) as error:
-                    self.report(error.with_traceback(None))
-            self.changed(run)
-
-
-def render(draw: Callable[[Any], Any], wide: bool) -> Any:
-    from nbtrain._ui import figures
-
-    return figures.rendered(draw, wide=wide)
+        self.link.send(command)
+        kernel.soon(self.link.serve)

@@ -15,10 +15,10 @@ from typing import Any, ClassVar
 from IPython.display import display
 from PIL import Image
 
+from nbtrain._control.view import Readout
 from nbtrain._ui import figures, kernel
 from nbtrain._ui.chart import Chart
 from nbtrain._ui.controls import Controls, Send
-from nbtrain._ui.readout import Readout
 from nbtrain._ui.status import Pace, status_line
 
 _TEXT = "nbtrain panel (its controls need a running kernel and ipywidgets; the stop button works without them)"
@@ -50,7 +50,7 @@ class Panel:
 
     def __init__(self, read: Callable[[], Readout | None], send: Send, readout: Readout) -> None:
         self._read = read
-        self.controls = Controls(readout, send)
+        self.controls = Controls(readout, send, self._ask_for_frame)
         self.closed = False
         self.clickable = True
         self.pictures: dict[str, tuple[Draw, bool]] = {}  # those waiting to be drawn, and whether each is a tab
@@ -104,9 +104,10 @@ class Panel:
         if clock >= self._still_due:
             self.keep_still()
 
-    def ask_for_frame(self) -> None:
+    def _ask_for_frame(self) -> None:
         """From any thread: have the next `refresh` draw, since the user has asked for other axes."""
         self._status_due = self._frame_due = 0.0
+        kernel.soon(self.refresh)
 
     def keep_still(self) -> None:
         """Draw the present state in full, and put it where a saved notebook keeps it."""
@@ -130,7 +131,7 @@ class Panel:
         if not closing:
             self.refresh(now=True)
 
-    def settle(self, *, finished: bool) -> None:
+    def end_cell(self, *, finished: bool) -> None:
         """At the end of a cell. A finished call leaves only its picture; any other keeps its controls."""
         output, self._in_this_cell = self._in_this_cell, None
         if self.closed:

@@ -7,75 +7,76 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from nbtrain._engine.progress import Call
-from nbtrain._engine.run import Run
-from nbtrain._engine.view import View
+from nbtrain._control.activity import CallKind
+from nbtrain._control.commands import Command, Press
+from nbtrain._control.link import Link
+from nbtrain._control.view import Readout, View
 from nbtrain._history import History
 from nbtrain._results import RunResult
 from nbtrain._ui import kernel
-from nbtrain._ui.display import POLL_SECONDS, panel_class, render
-from nbtrain._ui.readout import Readout, read, summary
+from nbtrain._ui.display import POLL_SECONDS, panel_class
+from nbtrain._ui.previews import Previews
 
+_WANTS_PICTURES = "pictures"  # the one message to a feed that is not a command
 _FEED_SECONDS = 0.1
 
 
 class Feed(View):
     """Sends what is new in the run, and takes the panel's commands."""
 
-    def __init__(self, link: Any, send: Callable[[str, Any], None], pictures: dict[str, Any]) -> None:
-        self._link, self._send, self._pictures = link, send, dict(pictures)
+    def __init__(self, link: Link, connection: Any, send: Callable[[str, Any], None]) -> None:
+        self._link, self._connection, self._send = link, connection, send
+        self._previews: Previews | None = None
         self._lengths: dict[str, int] = {}
         self._events = 0
         self._feed_due = self._pictures_due = 0.0
-        self._is_watched = False
+        self._is_shown = False
 
-    def begin(self, run: Run, call: Call) -> None:
-        self.due = 0.0
-        self._send("display", run.config.display)
-        self.changed(run)
+    def begin(self, kind: CallKind, display: str, *, is_background: bool) -> None:
+        self.due, self._is_shown = 0.0, display != "none"
+        self._send("display", display)
+        self.changed()
 
-    def poll(self, run: Run, call: Call) -> None:
+    def poll(self) -> None:
         now = time.monotonic()
         self.due = now + POLL_SECONDS
         try:
-            while self._link.poll():
-                command = self._link.recv()
-                if command[0] == "pictures":
-                    self._is_watched = True
+            while self._connection.poll():
+                if (message := self._connection.recv()) == _WANTS_PICTURES:
+                    self._previews = Previews(self._link)
                 else:
-                    run.commands.append(command)
+                    self._link.send(message)
         except (EOFError, OSError):  # the kernel has gone
-            run.request_end("interrupted", "the end of the notebook's kernel")
+            self._link.send(Press("stop"))
         if now >= self._feed_due:
-            self.changed(run)
-        if now >= self._pictures_due and not run.inside:
+            self.changed()
+        if now >= self._pictures_due and self._link.is_at_boundary:
             self._draw()
 
-    def end(self, run: Run, call: Call, result: RunResult | None) -> None:
+    def end(self, kind: CallKind, result: RunResult | None, summary: str, *, is_background: bool) -> None:
         self._draw()
-        self.changed(run)
-        if result is not None and result.status == "finished" and run.config.display != "none":
-            self._send("summary", summary(run, result))
+        self.changed()
+        if summary and self._is_shown:
+            self._send("summary", summary)
 
-    def changed(self, run: Run) -> None:
-        history = run.history
+    def changed(self) -> None:
+        if (readout := self._link.read()) is None:
+            return
+        history = readout.history
         new = {key: (history.steps(key)[n:], history[key][n:]) for key in history for n in [self._lengths.get(key, 0)]}
-        readout = dataclasses.replace(read(run, run.call), history=History(), branches=[], can_rewind=False)
+        readout = dataclasses.replace(readout, history=History(), branches=[], can_rewind=False)
         self._send("readout", (readout, new, history.events[self._events :]))
         self._lengths, self._events = history._lengths(), len(history.events)
         self._feed_due = time.monotonic() + _FEED_SECONDS
 
-    def picture(self, name: str, draw: Callable[[Any], Any], *, tab: bool = False) -> None:
-        self._pictures[name] = (draw, tab)
-
     def _draw(self) -> None:
         began = time.monotonic()
-        while self._is_watched and self._pictures:
-            name, (draw, tab) = self._pictures.popitem()
-            try:
-                self._send("picture", (name, render(draw, tab), tab))
-            except Exception as error:  # a picture must not end a run
-                self.report(error)
+        if self._previews is not None and (readout := self._link.read()) is not None:
+            for name, (draw, tab) in self._previews.outdated(readout).items():
+                try:
+                    self._send("picture", (name, draw(), tab))
+                except Exception as error:  # a picture must not end a run
+                    self.report(error)
         self._pictures_due = began + 10 * (time.monotonic() - began)
 
 
@@ -83,7 +84,7 @@ class Mirror:
     """Shows what a `Feed` sends in the usual panel or bar, and collects the commands for it."""
 
     def __init__(self) -> None:
-        self.commands: deque[tuple[str, Any]] = deque()
+        self.commands: deque[Command | str] = deque()
         self._history = History()
         self._readout: Readout | None = None
         self._display, self._summary = "none", ""
@@ -135,17 +136,11 @@ class Mirror:
 
     def _open(self, readout: Readout) -> None:
         if kind := panel_class(self._display, print):
-            self._panel = kind(lambda: self._readout, self._send, readout)
+            self._panel = kind(lambda: self._readout, self.commands.append, readout)
             self._panel.clickable = kernel.tap.open(in_cell=True)
             self._panel.show(stays_live=False)
-            self.commands.append(("pictures", None))
+            self.commands.append(_WANTS_PICTURES)
         elif self._display != "none":
             from nbtrain._ui.bar import Bar
 
             self._bar = Bar(readout, stays=True)
-
-    def _send(self, name: str, value: Any) -> None:
-        if name == "draw":
-            self._panel.ask_for_frame()
-        else:
-            self.commands.append((name, value))

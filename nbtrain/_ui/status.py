@@ -3,7 +3,7 @@
 import html
 import time
 
-from nbtrain._ui.readout import Readout
+from nbtrain._control.view import Readout
 
 
 class Pace:

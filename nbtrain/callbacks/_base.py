@@ -77,6 +77,10 @@ class Callback:
         """Before a step. If the step fails, this runs again when it is retried."""
 
     @_optional
+    def on_before_update(self, trainer: Any) -> None:
+        """Within a step, when the gradients are final: averaged, checked and clipped. The optimizer steps next."""
+
+    @_optional
     def on_train_step_end(self, trainer: Any) -> None:
         """After a step, which `trainer.last` describes."""
 
@@ -85,12 +89,24 @@ class Callback:
         """After an epoch's last step, before its evaluation."""
 
     @_optional
+    def on_eval_start(self, trainer: Any) -> None:
+        """Before a scheduled evaluation. If that is interrupted, this runs again when it is retried."""
+
+    @_optional
     def on_eval_end(self, trainer: Any) -> None:
         """After a scheduled evaluation, whose scores end the "eval/..." series of `trainer.history`."""
 
     @_optional
     def on_epoch_end(self, trainer: Any) -> None:
         """After an epoch and its evaluation; `trainer.epochs_done` counts it."""
+
+    @_optional
+    def on_fit_end(self, trainer: Any) -> None:
+        """When a `fit` or `start` has finished or been stopped, after its save. Not after a pause or an interrupt."""
+
+    @_optional
+    def on_rewind(self, trainer: Any) -> None:
+        """After `rewind` or `switch`, with the run at its new step."""
 
     @_optional
     def on_checkpoint(self, trainer: Any) -> None:

@@ -1,6 +1,7 @@
 """Callbacks that pause, save or stop."""
 
 import numbers
+import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -84,16 +85,31 @@ class Checkpoint(Callback):
             raise ConfigError("Checkpoint needs every_steps=, every_epochs= or every_seconds=.")
         self._steps, self._epochs = positive("every_steps", every_steps), positive("every_epochs", every_epochs)
         self._seconds = positive("every_seconds", every_seconds, numbers.Real)
+        self._clock = PerTrainer(seconds=0.0, began=0.0)
+
+    def on_train_step_start(self, trainer: Any) -> None:
+        self._clock.of(trainer)["began"] = time.monotonic()
+
+    on_eval_start = on_train_step_start
+
+    def _count_time(self, trainer: Any) -> None:
+        clock = self._clock.of(trainer)
+        clock["seconds"] += 0.0 if trainer.replaying else time.monotonic() - clock["began"]
+
+    on_eval_end = _count_time
 
     def on_train_step_end(self, trainer: Any) -> None:
-        saver = trainer._run.saver
+        self._count_time(trainer)
         by_steps = self._steps and trainer.total_steps_done % self._steps == 0
-        if by_steps or (self._seconds and saver.trained >= self._seconds):
-            saver.request(trainer._run, automatic=True)
+        if by_steps or (self._seconds and self._clock.of(trainer)["seconds"] >= self._seconds):
+            trainer.save(keep=False)
 
     def on_epoch_end(self, trainer: Any) -> None:
         if self._epochs and trainer.epochs_done % self._epochs == 0:
-            trainer._run.saver.request(trainer._run, automatic=True)
+            trainer.save(keep=False)
+
+    def on_checkpoint(self, trainer: Any) -> None:
+        self._clock.of(trainer)["seconds"] = 0.0
 
 
 class EarlyStopping(_Stateful):
@@ -108,20 +124,25 @@ class EarlyStopping(_Stateful):
         self._state = PerTrainer(target=[], best=None, waited=0)
 
     def on_eval_end(self, trainer: Any) -> None:
-        run, state = trainer._run, self._state.of(trainer)
-        score = run.progress.score
-        if score is None:
+        (name, mode), state, history = trainer.target, self._state.of(trainer), trainer.history
+        key, sign = f"{'eval' if _has_evaluated(trainer) else 'epoch'}/{name}", 1.0 if mode == "min" else -1.0
+        if key not in history:
             return
-        if state["target"] != [run.target, run.sign]:
-            state.update(target=[run.target, run.sign], best=None, waited=0)
-        if score == score and (state["best"] is None or run.sign * (state["best"] - score) > self._min_delta):
+        if state["target"] != [name, sign]:
+            state.update(target=[name, sign], best=None, waited=0)
+        score = history[key][-1]
+        if score == score and (state["best"] is None or sign * (state["best"] - score) > self._min_delta):
             state.update(best=score, waited=0)
             return
         state["waited"] += 1
         if state["waited"] >= self._patience:
             state["waited"] = 0
-            trainer.stop(f"{run.target} has not improved in {self._patience} evaluations")
+            trainer.stop(f"{name} has not improved in {self._patience} evaluations")
 
     def on_epoch_end(self, trainer: Any) -> None:
-        if trainer._run.progress.evaluated_at != trainer.total_steps_done:
+        if not _has_evaluated(trainer):
             self.on_eval_end(trainer)
+
+
+def _has_evaluated(trainer: Any) -> bool:
+    return trainer.history.steps("eval/loss")[-1:] == [trainer.total_steps_done]

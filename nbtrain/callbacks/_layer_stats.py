@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbtrain._engine.losses import to_floats
 from nbtrain._history import History
 from nbtrain._nested import tensors_in, unwrap
-from nbtrain.callbacks._base import Callback, positive
+from nbtrain.callbacks._base import positive
+from nbtrain.callbacks._preview import Preview
 
 _DEAD_SHARE = 0.9
 _EXPLODING = 1e3
@@ -24,7 +24,7 @@ _STUCK: dict[type, Callable[[torch.Tensor], torch.Tensor]] = {  # outputs at whi
 }
 
 
-class LayerStats(Callback):
+class LayerStats(Preview):
     """Record each layer's activations and gradient every `every_steps` steps, and show them in a tab of the panel.
 
     The history gains "layer/<name>/mean", "/std", "/grad_norm" and "/dead", the share of a ReLU's, tanh's or
@@ -32,6 +32,7 @@ class LayerStats(Callback):
     """
 
     def __init__(self, every_steps: int = 10) -> None:
+        super().__init__(self._plot, name="Layers", tab=True)
         self._steps = positive("every_steps", every_steps) or 1
         self._handles: list[Any] = []
         self._seen: dict[str, torch.Tensor] = {}
@@ -46,9 +47,6 @@ class LayerStats(Callback):
             elif now.get("dead", 0) >= _DEAD_SHARE:
                 flags[layer] = "dead"
         return flags
-
-    def on_init_end(self, trainer: Any) -> None:
-        trainer._run.view.picture("Layers", functools.partial(self._draw, trainer._run.trainer), tab=True)
 
     def on_train_step_start(self, trainer: Any) -> None:
         self._detach()  # a step that failed has left them on
@@ -67,9 +65,9 @@ class LayerStats(Callback):
         for name, module in _leaves(trainer.model):
             if gradients := [p.grad.to_dense() for p in module.parameters() if p.grad is not None]:
                 values[f"{name}/grad_norm"] = torch.nn.utils.get_total_norm(gradients)
-        numbers = to_floats(list(values.values()))
-        trainer.history._record(trainer.total_steps_done, "layer/", dict(zip(values, numbers, strict=True)))
-        self.on_init_end(trainer)
+        together = [value.float().to(trainer.device) for value in values.values()]  # to wait for the device only once
+        for key, number in zip(values, torch.stack(together).tolist() if together else [], strict=True):
+            trainer.log(f"layer/{key}", number)
 
     def on_keyboard_interrupt(self, trainer: Any) -> None:
         self._detach()
@@ -79,8 +77,9 @@ class LayerStats(Callback):
             self._handles.pop().remove()
         self._seen.clear()
 
-    def _draw(self, reference: Callable[[], Any], figure: Any) -> None:
-        trainer = reference()
+    def _plot(self, trainer: Any, whole: Any) -> None:
+        figure = whole.figure
+        whole.remove()
         history, flags = trainer.history, self.flags(trainer)
         layers = _layers(history)
         regular = [layer for layer in layers if layer not in flags]

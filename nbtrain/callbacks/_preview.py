@@ -1,6 +1,5 @@
 """A picture of the user's own, live beside the curves."""
 
-import functools
 import inspect
 import math
 from collections.abc import Callable
@@ -9,10 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from nbtrain._engine.evaluation import undisturbed
 from nbtrain._errors import ConfigError
 from nbtrain._nested import sketch
-from nbtrain._seeding import KeptRandomState, derive, seed_all
 from nbtrain.callbacks._base import Callback, positive
 
 
@@ -22,36 +19,28 @@ class Preview(Callback):
     `fn(trainer, ax)` draws on matplotlib axes. Or `fn(trainer)` returns a figure, an image, or a batch of images as
     an array or tensor. It runs in eval mode, without gradients and always under the same seed, so that it cannot
     disturb training and its random samples hold still. It is drawn at most every `every_steps` steps, less often
-    when drawing would slow training, and never without a panel.
+    when drawing would slow training, and never without a panel. With `tab=True` it gets a wide tab of its own.
 
     >>> def samples(trainer):
     ...     return trainer.model.decoder(torch.randn(16, 2, device=trainer.device)).view(16, 8, 8)
     >>> Preview(samples, every_steps=50)
     """
 
-    def __init__(self, fn: Callable[..., Any], every_steps: int = 1, *, name: str | None = None) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], every_steps: int = 1, *, name: str | None = None, tab: bool = False
+    ) -> None:
         if not callable(fn):
             raise ConfigError(f"Preview needs a function of the trainer; got {fn!r}.")
-        self._fn, self._steps = fn, positive("every_steps", every_steps) or 1
+        self._fn, self._every_steps, self._tab = fn, positive("every_steps", every_steps) or 1, tab
         self._name = name or getattr(fn, "__name__", "<lambda>").replace("<lambda>", "preview")
         parameters = inspect.signature(fn).parameters.values()
         self._arguments = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
 
-    def on_train_step_end(self, trainer: Any) -> None:
-        if trainer.total_steps_done % self._steps == 0:
-            self.on_init_end(trainer)
-
-    def on_init_end(self, trainer: Any) -> None:
-        run = trainer._run
-        run.view.picture(f"{self._name} {run.callbacks.index(self)}", functools.partial(self._draw, run.trainer))
-
-    def _draw(self, reference: Callable[[], Any], figure: Any) -> Any:
-        trainer = reference()
-        run, ax = trainer._run, figure.add_subplot()
+    def _draw(self, trainer: Any, figure: Any) -> Any:
+        """For the panel. It may return another figure to show."""
+        ax = figure.add_subplot()
         ax.set_title(f"{self._name}, step {trainer.total_steps_done}")
-        with KeptRandomState(run.accelerators), undisturbed(run):
-            seed_all(derive(run.seed, "preview"), 0, run.accelerators)
-            result = self._fn(*(trainer, ax)[: self._arguments])
+        result = self._fn(*(trainer, ax)[: self._arguments])
         if self._arguments > 1:
             return None
         if hasattr(result, "savefig") or hasattr(result, "figure"):

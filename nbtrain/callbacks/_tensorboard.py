@@ -21,32 +21,30 @@ class TensorBoard(Callback):
             raise ImportError("The TensorBoard callback needs tensorboard: pip install tensorboard") from error
         self._open, self._log_dir = SummaryWriter, log_dir
         self._writer: Any = None
-        self._progress: Any = None
+        self._events: object = None  # the history's list of events, which a load or a rewind replaces
         self._written: dict[str, int] = {}
 
     def on_train_step_start(self, trainer: Any) -> None:
-        run = trainer._run
-        if run.progress is self._progress or run.replaying or run.ranks.rank:
+        history = trainer.history
+        if history.events is self._events or trainer.replaying or trainer.rank:
             return
         # A rewind, a load or another trainer has put the run somewhere else.
         if self._writer is not None:
             self._writer.close()
-        folder = Path(self._log_dir).expanduser() if self._log_dir else run.saver.made_folder(run) / "tensorboard"
-        self._writer = self._open(str(folder), purge_step=run.progress.step + 1, flush_secs=2)
-        self._progress, self._written = run.progress, run.history._lengths()
+        folder = Path(self._log_dir).expanduser() if self._log_dir else trainer.output_path / "tensorboard"
+        self._writer = self._open(str(folder), purge_step=trainer.total_steps_done + 1, flush_secs=2)
+        self._events, self._written = history.events, {key: len(values) for key, values in history.items()}
 
     def on_train_step_end(self, trainer: Any) -> None:
-        if trainer._run.progress is not self._progress:
-            return
         history = trainer.history
-        for key, length in history._lengths().items():
-            for index in range(self._written.get(key, 0), length):
-                self._writer.add_scalar(key, history[key][index], history.steps(key)[index])
-            self._written[key] = length
+        for key, values in history.items() if history.events is self._events else ():
+            for index in range(self._written.get(key, 0), len(values)):
+                self._writer.add_scalar(key, values[index], history.steps(key)[index])
+            self._written[key] = len(values)
 
     def on_epoch_end(self, trainer: Any) -> None:
         self.on_train_step_end(trainer)
         if self._writer is not None:
             self._writer.flush()
 
-    on_eval_end = on_checkpoint = on_epoch_end
+    on_eval_end = on_checkpoint = on_fit_end = on_epoch_end

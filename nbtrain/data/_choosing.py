@@ -11,6 +11,7 @@ from nbtrain._errors import DatasetError
 from nbtrain._nested import comes_from, sketch, tensors_in
 from nbtrain._seeding import KeptRandomState
 from nbtrain.data._arrays import Arrays, is_arrays
+from nbtrain.data._plans import EachIndex
 from nbtrain.data._sources import ArraySource, DatasetSource, IterableSource, Source, known_length
 from nbtrain.data._workers import Fetcher
 
@@ -70,8 +71,7 @@ def make_source(
             raise DatasetError(f"{name} has no __len__. Add one, or make it an IterableDataset.")
     elif isinstance(data, list | tuple):
         _check_batches(data, name)
-        source = DatasetSource(Fetcher(data, copy.copy, batched=False), 0, shuffle=False, sampler=range(len(data)))
-        source.samples = None
+        source = DatasetSource(Fetcher(data, copy.copy, batched=False), 0, shuffle=False, sampler=EachIndex(data))
     elif isinstance(data, Iterable) and not isinstance(data, str | bytes):
         source = IterableSource(data, name)
     else:

@@ -7,6 +7,9 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from nbtrain._errors import DatasetError, some
+from nbtrain._nested import TARGET_KEYS
+
+Columns = dict[str, list[str]]  # the column labels of each frame in some data, by the frame's role
 
 
 def is_frame(value: Any) -> bool:
@@ -18,36 +21,51 @@ def _places(data: Any) -> dict[Any, Any]:
     return dict(data) if isinstance(data, Mapping) else dict(enumerate(data if isinstance(data, tuple) else [data]))
 
 
-def column_labels(data: Any) -> dict[Any, list[Any]]:
-    """The columns of each frame in the data, by its position or key."""
-    return {place: list(item.columns) for place, item in _places(data).items() if is_frame(item)}
+def _roles(data: Any) -> dict[Any, str]:
+    """What each item is to the model, in words that are the same for a tuple and a dict."""
+    places = list(_places(data))
+    targets = [key for key in places if key in TARGET_KEYS] if isinstance(data, Mapping) else places[1:][-1:]
+    inputs = [place for place in places if place not in targets]
+    return {place: "target" if place in targets else f"input {inputs.index(place)}" for place in places}
 
 
-def in_column_order(data: Any, wanted: Mapping[Any, list[Any]], name: str) -> Any:
+def _labels(frame: Any) -> list[str]:
+    return list(map(str, frame.columns))
+
+
+def column_labels(data: Any) -> Columns:
+    roles = _roles(data)
+    return {roles[place]: _labels(item) for place, item in _places(data).items() if is_frame(item)}
+
+
+def in_column_order(data: Any, wanted: Columns, name: str) -> Any:
     """The data with each frame's columns as the training data has them."""
-    places, own = _places(data), column_labels(data)
-    if is_frame(data) and wanted:  # bare inputs, as for predict
-        wanted = {0: next(iter(wanted.values()))}
-    differing = [place for place in own if place in wanted and own[place] != wanted[place]]
-    if not differing:
+    places, roles, changed = _places(data), _roles(data), {}
+    for place, frame in places.items() if wanted else ():
+        if is_frame(frame):
+            own, by_role = _labels(frame), wanted.get(roles[place])
+            alike = [labels for labels in (by_role, *wanted.values()) if labels and set(labels) == set(own)]
+            if (labels := alike[0] if alike else by_role) not in (None, own):
+                changed[place] = _selected(frame, labels or [], name)
+    if not changed:
         return data
-    places |= {place: _selected(places[place], wanted[place], name) for place in differing}
+    places |= changed
     if isinstance(data, tuple):
         return type(data)(*places.values()) if hasattr(data, "_fields") else tuple(places.values())
     return places if isinstance(data, Mapping) else places[0]
 
 
-def _selected(frame: Any, wanted: list[Any], name: str) -> Any:
-    own = list(frame.columns)
+def _selected(frame: Any, wanted: list[str], name: str) -> Any:
+    own = _labels(frame)
     missing = [label for label in wanted if label not in own]
     if not missing and len(set(own)) == len(own) and len(set(wanted)) == len(wanted):
-        return frame[wanted]
-    if len(own) == len(wanted) and list(range(len(own))) in (own, wanted):  # one of them has no names to go by
+        return frame[[list(frame.columns)[own.index(label)] for label in wanted]]
+    if len(own) == len(wanted) and list(map(str, range(len(own)))) in (own, wanted):  # one has no names to go by
         return frame
     problem = f"lacks the columns {some(map(repr, missing))}" if missing else "has repeated columns in another order"
     raise DatasetError(
-        f"{name} {problem}, compared with the training data. Give it the same columns; to go by position, pass "
-        "frame.to_numpy()."
+        f"{name} {problem}, compared with the data that the run has trained on. Give it the same columns; to go by "
+        "position, pass frame.to_numpy()."
     )
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 import torch
@@ -56,6 +56,19 @@ class BorrowedGenerators:
         for n, generator in enumerate(self._generators):
             ours, self._states[n] = self._states[n], generator.get_state()
             generator.set_state(ours)
+
+
+class EachIndex:
+    """A sampler for a list whose items are batches. It follows the list's length."""
+
+    def __init__(self, items: Sized) -> None:
+        self._items = items
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(len(self)))
 
 
 class EvenPlan:

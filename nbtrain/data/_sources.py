@@ -9,11 +9,11 @@ from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import DataLoader
 
 from nbtrain._errors import DatasetError
-from nbtrain._nested import comes_from, frozen, map_tensors, tensors_in
+from nbtrain._nested import comes_from, deep_copy, map_tensors, tensors_in
 from nbtrain._seeding import derive, seed_all
 from nbtrain.data import _workers
 from nbtrain.data._arrays import Arrays
-from nbtrain.data._plans import BorrowedGenerators, EvenPlan, SampledPlan, announce_epoch, inner_parts
+from nbtrain.data._plans import BorrowedGenerators, EachIndex, EvenPlan, SampledPlan, announce_epoch, inner_parts
 
 
 def count_samples(batch: Any) -> int:
@@ -40,7 +40,7 @@ class _Kept:
         self._states: list[Any] = []
 
     def at(self, position: object) -> list[Any]:
-        return self._states if position == self._position else [frozen(part.state_dict()) for part in self.parts]
+        return self._states if position == self._position else [deep_copy(part.state_dict()) for part in self.parts]
 
     def visit(self, position: object) -> None:
         """Note the state on a first visit to a position, and put it back on the next."""
@@ -51,7 +51,7 @@ class _Kept:
 
     def put(self, position: object, states: list[Any]) -> None:
         for part, state in zip(self.parts, states, strict=False):
-            part.load_state_dict(frozen(state))
+            part.load_state_dict(deep_copy(state))
         self._position, self._states = (position, states) if len(states) == len(self.parts) else (None, [])
 
 
@@ -80,6 +80,10 @@ class Source:
         """The dataset indices of a batch's samples, where the data has indices."""
         return None
 
+    def resized_batch(self) -> tuple[Any, int] | None:
+        """A batch of another size than the first, and that size, where the data has indices."""
+        return None
+
     def pinned(self, batch: Any, device: torch.device) -> Any:
         """A batch in pinned memory, if the user's loader asks for that and the device can use it."""
         if not self.pins_memory or device.type in ("cpu", "mps"):
@@ -92,6 +96,10 @@ class Source:
         """A step begins here, perhaps for a second time. Earlier batches will not be asked for."""
         if self._by_batch.parts:
             self._by_batch.visit((epoch, index))
+
+    def follow_length(self) -> bool:
+        """Whether the user has added samples or taken some away. If so, the epoch is planned again."""
+        return False
 
     def close(self) -> None:
         """End workers and forget the open epoch."""
@@ -121,11 +129,24 @@ class _Planned(Source):
         self._sampler, self._shuffle, self._drop_last = sampler, shuffle, drop_last
         self._plan: Any = None
         self._epoch = -1
-        self.batch_size, self.samples = batch_size, known_length(dataset)
-        if sampler is not None:
-            self.length = known_length(sampler)
-        elif self.samples is not None and batch_size:
-            self.length = self.samples // batch_size if drop_last else -(-self.samples // batch_size)
+        self._dataset, self.batch_size = dataset, batch_size
+        self._measure()
+
+    def _measure(self) -> None:
+        self._items = known_length(self._dataset)
+        self.samples = None if isinstance(self._sampler, EachIndex) else self._items
+        if self._sampler is not None:
+            self.length = known_length(self._sampler)
+        elif self.samples is not None and (size := self.batch_size):
+            self.length = self.samples // size if self._drop_last else -(-self.samples // size)
+
+    def follow_length(self) -> bool:
+        if self.whole is not None or known_length(self._dataset) == self._items:
+            return False
+        self._measure()
+        self._forget()
+        self.close()  # workers have a copy of the dataset
+        return True
 
     def has(self, epoch: int, index: int) -> bool:
         if epoch != self._epoch:
@@ -141,6 +162,15 @@ class _Planned(Source):
         rows = _listed(self._plan.rows(index))
         return rows if isinstance(rows, list) and self.batch_size != 0 else None
 
+    def resized_batch(self) -> tuple[Any, int] | None:
+        if (rows := self.rows(0, 0)) is None:
+            return None
+        rows = rows[1:] or rows * 2
+        return self._batch_of(rows), len(rows)
+
+    def _batch_of(self, rows: list[Any]) -> Any:
+        raise NotImplementedError
+
     def _forget(self) -> None:
         self._epoch = -1
 
@@ -150,6 +180,7 @@ class _Planned(Source):
             seed_all(seed)
             self._by_epoch.visit(epoch)
             announce_epoch(self._parts, epoch)
+            self.follow_length()
         if self._sampler is not None:
             self._plan = SampledPlan(self._sampler, seed)
         else:
@@ -183,6 +214,9 @@ class ArraySource(_Planned):
         rows = self._plan.rows(index)
         return self._arrays.gather(rows), rows.shape[0]
 
+    def _batch_of(self, rows: list[Any]) -> Any:
+        return self._arrays.gather(torch.tensor(rows))
+
 
 class DatasetSource(_Planned):
     """A map-style dataset, read here or by workers like those of `loader`. `batch_size` 0: items are batches."""
@@ -199,6 +233,9 @@ class DatasetSource(_Planned):
         stream, rows = derive(self.seed, "fetch", epoch), _listed(self._plan.rows(index))
         batch = self._from_workers(epoch, index, stream) if self.loader else self.fetcher[stream, index, rows]
         return batch, (known_length(rows) or 1) if self.fetcher.batched else count_samples(batch)
+
+    def _batch_of(self, rows: list[Any]) -> Any:
+        return self.fetcher[0, 0, rows]
 
     def close(self) -> None:
         if self._pool is not None:

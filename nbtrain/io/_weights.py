@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from nbtrain._errors import CheckpointError, some
-from nbtrain._nested import frozen, unwrap
+from nbtrain._nested import deep_copy, unwrap
 
 _COMPILED = re.compile(r"(?<![^.])_orig_mod(\.|$)")  # a submodule can be compiled on its own
 
@@ -82,7 +82,7 @@ def _shape(value: Any) -> tuple[int, ...] | None:
 def put_weights(model: nn.Module, match: Match, path: Path) -> None:
     """Load the weights that fit, all or none."""
     inner = unwrap(model)
-    before = frozen({k: v for k, v in inner.state_dict().items() if not nn.parameter.is_lazy(v)})
+    before = deep_copy({k: v for k, v in inner.state_dict().items() if not nn.parameter.is_lazy(v)})
     try:
         inner.load_state_dict(match.fitting, strict=False)
     except Exception as error:

@@ -40,12 +40,12 @@ def configured_optimizer(
     if kind in _DIVIDING and any(p.dtype is torch.float16 and p.requires_grad for p in parameters):
         options.setdefault("eps", 1e-4)  # the usual 1e-8 is 0 in fp16, and the first update would divide by it
     is_adam = kind in (torch.optim.Adam, torch.optim.AdamW)
-    if is_adam and not options.keys() & {"fused", "foreach", "differentiable"} and _can_fuse(model, parameters):
+    if is_adam and not options.keys() & {"fused", "foreach", "differentiable"} and can_fuse(model, parameters):
         options["fused"] = True
     return create_optimizer(name, parameters, pick(config.lr, index, count, "lr"), **options)
 
 
-def _can_fuse(model: nn.Module, parameters: Sequence[Any]) -> bool:
+def can_fuse(model: nn.Module, parameters: Sequence[Any]) -> bool:
     return not any(getattr(module, "sparse", False) is True for module in model.modules()) and all(
         type(p) is nn.Parameter
         and p.dtype in (torch.float32, torch.float64)

@@ -1,4 +1,4 @@
-"""The two schedules of speech toolkits that torch lacks."""
+"""What torch's schedules lack: two from speech toolkits, and a place for parameter groups that are added later."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +7,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from nbtrain._errors import ConfigError
+
+# The attributes in which torch's schedules keep a value for each parameter group.
+_BY_GROUP = ("base_lrs", "max_lrs", "_last_lr", "min_lrs", "lr_lambdas", "base_momentums", "max_momentums")
 
 
 class NoamLR(LRScheduler):
@@ -45,3 +48,24 @@ class StepwiseGradualLR(LRScheduler):
         """The rate of each parameter group for the coming update."""
         reached = [rate for at, rate in self.gradual_learning_rates if at <= self.last_epoch]
         return [reached[-1] if reached else rate for rate in self.base_lrs]
+
+
+def extend_schedule(scheduler: Any, first_rate: float) -> None:
+    """Let parameter groups that were added after a schedule was built follow it, in proportion to the first group.
+
+    `first_rate` is the rate that the schedule now gives that group.
+    """
+    inner = [value for value in vars(scheduler).values() if isinstance(value, LRScheduler)]
+    for one in (*getattr(scheduler, "_schedulers", ()), *inner):
+        extend_schedule(one, first_rate)
+    parts = getattr(getattr(scheduler, "optimizer", None), "param_groups", [])
+    lists = {name: values for name in _BY_GROUP if parts and isinstance(values := getattr(scheduler, name, 0), list)}
+    for values in lists.values():
+        del values[len(parts) :]
+    for number, part in enumerate(parts):
+        ratio = float(part.get("lr") or 0) / first_rate if first_rate else 1.0
+        for key in parts[0].keys() & {"initial_lr", "max_lr", "min_lr", "max_momentum", "base_momentum"}:
+            part.setdefault(key, parts[0][key] * (ratio if key.endswith("lr") else 1))
+        for name, values in lists.items():
+            if len(values) == number > 0:
+                values.append(values[0] * ratio if name in ("base_lrs", "max_lrs", "_last_lr") else values[0])

@@ -1,7 +1,7 @@
 """`Recipe`: the supervised recipe, and the base of all others."""
 
-import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
@@ -15,6 +15,19 @@ from nbtrain.optim._configured import configured_optimizer, configured_scheduler
 from nbtrain.recipes._calling import Forward, entries, logits_of, losses_in, split
 from nbtrain.recipes._labels import LabelCheck
 from nbtrain.recipes._weighing import BroadcastGuard, class_weight
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """What a recipe is told of the run that it serves."""
+
+    trainer: Callable[[], Any]  # a weak reference
+    config: TrainerConfig
+    model: nn.Module | None  # None until `get_model` has made it
+    train_data: Any
+    eval_data: Any
+    steps_per_epoch: int | None = None
+    samples: int | None = None
 
 
 class Recipe:
@@ -36,20 +49,13 @@ class Recipe:
     model: nn.Module
     config: TrainerConfig
 
-    _trainer: Callable[[], Any] = staticmethod(lambda: None)
-    _steps_per_epoch: int | None = None
-    _samples: int | None = None
-    _data: tuple[Any, Any] = (None, None)  # the trainer's train_data and eval_data
+    _context = Context(lambda: None, TrainerConfig(), None, None, None)
     _inputs = 0  # how many of a supervised batch's items are the model's inputs, once that is known
-    _target = "loss"  # what picks the best model when the config does not say
-    _interleaved = False  # with accumulation, alternate within each batch rather than over the window
-    _steps_itself = False
-    _is_watched = False  # whether an evaluation has looked for augmentation in `train_step`
 
     @property
     def trainer(self) -> Any:
         """The trainer that is using this recipe."""
-        return self._trainer()
+        return self._context.trainer()
 
     def get_model(self, model: Any) -> nn.Module:
         """The module to train, from the trainer's `model` argument: a module, or a function of the config."""
@@ -74,7 +80,7 @@ class Recipe:
         """A scheduler or None for the optimizer, or a list for a list, when the trainer is given none."""
         several = optimizer if isinstance(optimizer, list) else [optimizer]
         made = [
-            configured_scheduler(self.config, one, index, len(several), self._steps_per_epoch)
+            configured_scheduler(self.config, one, index, len(several), self._context.steps_per_epoch)
             for index, one in enumerate(several)
         ]
         return made if isinstance(optimizer, list) else made[0]
@@ -150,11 +156,13 @@ class Recipe:
             raise ConfigError("Neither the model nor the recipe has a test_run method.")
         return own(self.trainer)
 
-    def _bind(self, trainer: "weakref.ref[Any]", config: TrainerConfig, model: nn.Module | None = None) -> None:
-        self._trainer, self.config = trainer, config
-        if model is not None and getattr(self, "model", None) is not model:
-            self.model, self._forward, self._guard = model, Forward(model), BroadcastGuard()
-            self._tokens, self._labels = huggingface.Tokens(model), LabelCheck()
+    def _study_model(self) -> None:
+        """Work out what depends on the model, when the recipe is given one that it did not have."""
+        self._forward, self._guard = Forward(self.model), BroadcastGuard()
+        self._tokens, self._labels = huggingface.Tokens(self.model), LabelCheck()
+
+    def _forget_run(self) -> None:
+        """Drop what belongs to an earlier trainer's run."""
 
     def _with_own_loss(self, batch: Any, optimizer_idx: int | None) -> tuple[Any, dict[str, Any]]:
         outputs = self._call_model(batch, optimizer_idx)
@@ -164,49 +172,49 @@ class Recipe:
         tokens = self._tokens.weight(labels)
         return outputs, losses if tokens is None else {"weight": tokens, **losses}
 
-    def _model_hook(self, method: Callable[[Any], object]) -> Callable[[Any], object]:
-        """How one of the model's own hooks is to be called."""
-        return method
-
     def _call_model(self, inputs: Any, optimizer_idx: int | None = None, *, whole_batch: bool = True) -> Any:
         args, keywords = self._forward.arguments(inputs, whole_batch=whole_batch)
         if self._forward.pythae:
-            keywords = {"epoch": self.trainer.epochs_done + 1, "dataset_size": self._samples, "uses_ddp": False}
+            keywords = {"epoch": self.trainer.epochs_done + 1, "dataset_size": self._context.samples, "uses_ddp": False}
         elif optimizer_idx is not None and "optimizer_idx" in self._forward.names:
             keywords["optimizer_idx"] = optimizer_idx
         return self.model(*args, **keywords)
 
-    def _check_batch(self, batch: Any, criterion: Any, whole: Any) -> None:
-        """Raise now if a step would find a key missing. Only steps of our own can be foreseen.
 
-        `whole` is all of the data in a batch's form, where it is arrays.
-        """
-        if type(self).train_step.__module__.startswith("nbtrain.") and type(self).format_batch is Recipe.format_batch:
-            inputs = self._forward.with_labels(batch) if criterion is None else split(batch)[0]
-            self._forward.arguments(inputs, whole_batch=True)
-            if criterion is not None and whole is not None:
-                column = split(whole)[1]
-                self._labels.columns += [column] if isinstance(column, torch.Tensor) and not column.is_sparse else []
-            if criterion is not None and type(batch) in (tuple, list):
-                self._inputs = len(batch) - 1
-                self._forward.check_features(batch[0])
+def bind(recipe: Recipe, context: Context) -> None:
+    """Have a recipe serve this run."""
+    recipe._context, recipe.config = context, context.config
+    if context.model is not None and (
+        getattr(recipe, "model", None) is not context.model or not hasattr(recipe, "_forward")
+    ):
+        recipe.model = context.model
+        recipe._study_model()
 
-    def _on_device(self, batch: Any) -> Any:
-        return batch
 
-    def _end_epoch(self) -> None:
-        if self._forward.pythae:
-            unwrap(self.model).update()  # type: ignore[operator]
+def start_run(recipe: Recipe) -> None:
+    recipe._forget_run()
 
-    def _before_backward(self, losses: dict[str, Any]) -> None:
-        pass
 
-    def _before_clipping(self) -> None:
-        pass
+def has_own_step(recipe: Recipe) -> bool:
+    """Whether code of the user's reads the batches, so that we cannot know their form."""
+    kind = type(recipe)
+    return not kind.train_step.__module__.startswith("nbtrain.") or kind.format_batch is not Recipe.format_batch
 
-    def _optimize(self, batch: Any, scaler: Any) -> tuple[Any, dict[str, Any]]:
-        raise NotImplementedError
 
-    def _length(self) -> int | None:
-        """The number of steps that a schedule of the recipe's own is laid out for."""
-        return None
+def check_first_batches(recipe: Recipe, criterion: Any, firsts: Sequence[tuple[Any, Any]]) -> None:
+    """Raise now if a step would find a key missing. Only the plain step can be foreseen.
+
+    Each pair is a source's first batch and, where the data is arrays, all of it in a batch's form.
+    """
+    if has_own_step(recipe):
+        return
+    forward, recipe._labels = recipe._forward, LabelCheck()
+    for batch, whole in firsts:
+        forward.arguments(forward.with_labels(batch) if criterion is None else split(batch)[0], whole_batch=True)
+        if criterion is None:
+            continue
+        if whole is not None and isinstance(column := split(whole)[1], torch.Tensor) and not column.is_sparse:
+            recipe._labels.columns.append(column)
+        if type(batch) in (tuple, list):
+            recipe._inputs = len(batch) - 1
+            forward.check_features(batch[0])

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from nbtrain._compat import pythae
+from nbtrain._compat.conventions import Conventions
 from nbtrain._compat.coqui import implemented
 from nbtrain._config import TrainerConfig
 from nbtrain._errors import ConfigError, unknown
@@ -45,6 +46,18 @@ def for_model(model: nn.Module, config: TrainerConfig) -> Recipe:
     if pythae.is_pythae(model):
         return _built(_BY_NAME[pythae.recipe_name(model)], config)
     return _built(CoquiModel if implemented(model, "train_step") or implemented(model, "optimize") else Recipe, config)
+
+
+def conventions_for(recipe: Recipe) -> Conventions:
+    """For a recipe that has its model. An adapter for a library's models is both."""
+    if isinstance(recipe, Conventions):
+        return recipe
+    return pythae.PythaeConventions(recipe.model) if pythae.is_pythae(recipe.model) else Conventions()
+
+
+def default_target(recipe: Recipe) -> str:
+    """What picks the best model when the settings do not say."""
+    return "elbo_loss" if isinstance(recipe, CyclicalKL) else "loss"
 
 
 def _built(kind: type[Recipe], config: TrainerConfig) -> Recipe:

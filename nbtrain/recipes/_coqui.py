@@ -2,11 +2,13 @@
 
 import functools
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from nbtrain._compat import coqui
+from nbtrain._compat.conventions import Conventions
 from nbtrain._compat.coqui import implemented
 from nbtrain._nested import unwrap
 from nbtrain.io._plain import is_savable
@@ -17,7 +19,7 @@ _STEP_METHODS = ("train_step", "eval_step", "optimize", "format_batch", "format_
 _STEP_METHODS += ("before_backward_pass", "before_gradient_clipping")  # type: ignore[assignment]
 
 
-class CoquiModel(Recipe):
+class CoquiModel(Recipe, Conventions):
     """Hands each of a recipe's jobs to the model's method for it, if it has one.
 
     Coqui resumes at the start of an epoch, so its models keep what a hook has worked out, such as a noise schedule,
@@ -25,15 +27,14 @@ class CoquiModel(Recipe):
     """
 
     order = "alternating"
-    _interleaved = True  # such models cache one optimizer's outputs for the next
+    alternates_within_batches = True  # such models cache one optimizer's outputs for the next
+    builds_loaders_from_config = True
 
-    def _bind(self, trainer: Any, config: Any, model: Any = None) -> None:
-        is_new = model is not None and getattr(self, "model", None) is not model
-        super()._bind(trainer, config, model)
-        if is_new:
-            self._methods = {name: method for name in _STEP_METHODS if (method := implemented(model, name))}
-            self._steps_itself = "optimize" in self._methods
-            self._assigned: dict[tuple[str, str], None] = {}  # by module and name
+    def _study_model(self) -> None:
+        super()._study_model()
+        self._methods = {name: method for name in _STEP_METHODS if (method := implemented(self.model, name))}
+        self.steps_own_optimizers = "optimize" in self._methods
+        self._assigned: dict[tuple[str, str], None] = {}  # by module and name
 
     def get_criterion(self) -> Any:
         own = implemented(self.model, "get_criterion")
@@ -95,7 +96,7 @@ class CoquiModel(Recipe):
             vars(unwrap(self.model).get_submodule(module))[name] = value
             self._assigned[module, name] = None
 
-    def _model_hook(self, method: Any) -> Any:
+    def as_listener(self, method: Any) -> Any:
         return functools.partial(self._call_hook, method)
 
     def _call_hook(self, method: Any, trainer: Any) -> None:
@@ -110,8 +111,8 @@ class CoquiModel(Recipe):
     def _as_coqui(self, **more: Any) -> coqui.CoquiTrainer:
         return coqui.CoquiTrainer(
             self.trainer,
-            train_samples=self._data[0],
-            eval_samples=self._data[1],
+            train_samples=self._context.train_data,
+            eval_samples=self._context.eval_data,
             training_assets=self._assets(),
             get_train_dataloader=functools.partial(self._loader_for_model, False),
             get_eval_dataloader=functools.partial(self._loader_for_model, True),
@@ -143,21 +144,23 @@ class CoquiModel(Recipe):
             own, **available, samples=samples, data_items=samples, verbose=False, num_gpus=0, rank=0
         )
 
-    def _check_batch(self, batch: Any, criterion: Any, whole: Any) -> None:
-        pass
+    def follow_config(self, values: Mapping[str, Any]) -> None:
+        """In Coqui the model's config is the trainer's, and the model reads its own."""
+        if (own := coqui.config_in(unwrap(self.model))) is not None:
+            own.update({name: value for name, value in values.items() if own.has(name)})
 
-    def _on_device(self, batch: Any) -> Any:
+    def on_device(self, batch: Any) -> Any:
         return self._methods["format_batch_on_device"](batch) if "format_batch_on_device" in self._methods else batch
 
-    def _before_backward(self, losses: dict[str, Any]) -> None:
+    def before_backward(self, losses: dict[str, Any]) -> None:
         if "before_backward_pass" in self._methods:
             self._methods["before_backward_pass"](losses, coqui.as_list(self.trainer.optimizer))
 
-    def _before_clipping(self) -> None:
+    def before_clipping(self) -> None:
         if "before_gradient_clipping" in self._methods:
             self._methods["before_gradient_clipping"]()
 
-    def _optimize(self, batch: Any, scaler: Any) -> tuple[Any, dict[str, Any]]:
+    def optimize(self, batch: Any, scaler: Any) -> tuple[Any, dict[str, Any]]:
         lists = {name: coqui.as_list(getattr(self.trainer, name)) for name in ("optimizer", "scheduler", "criterion")}
         return self._methods["optimize"](
             batch, self._as_coqui(**lists, scaler=scaler, use_amp_scaler=scaler is not None)

@@ -26,8 +26,6 @@ class CyclicalKL(Recipe):
     >>> Trainer(vae, x, recipe=CyclicalKL(n_cycles=4, target_kl=1.0), epochs=40)
     """
 
-    _target = "elbo_loss"
-
     def __init__(
         self,
         *,
@@ -74,16 +72,14 @@ class CyclicalKL(Recipe):
         """Take the saved length."""
         self._planned = state["total_steps"]
 
-    def _bind(self, trainer: Any, config: Any, model: Any = None) -> None:
-        if model is None:  # a new run is being built
-            self._planned = None
-        super()._bind(trainer, config, model)
+    def _forget_run(self) -> None:
+        self._planned = None
 
     def _length(self) -> int:
         if self.total_steps is None and self._planned is None:
-            if self._steps_per_epoch is None:
+            if self._context.steps_per_epoch is None:
                 raise ConfigError("CyclicalKL needs total_steps=, since the training data has no length.")
-            self._planned = max(1, self.config.epochs * self._steps_per_epoch)
+            self._planned = max(1, self.config.epochs * self._context.steps_per_epoch)
         return self.total_steps or self._planned or 1
 
     def _losses(self, batch: Any, beta: float) -> tuple[Any, dict[str, Any]]:
@@ -109,6 +105,11 @@ class CyclicalKL(Recipe):
         loss = reconstruction + beta * (kl * (kl > self.target_kl)).mean()
         terms = {"recon_loss": reconstruction, "kl_loss": kl.mean(), "elbo_loss": reconstruction + kl.mean()}
         return outputs, {"loss": loss, **terms, "beta": beta}
+
+
+def planned_steps(recipe: Recipe) -> int | None:
+    """The number of steps that a recipe's own schedule is laid out for, if it has one."""
+    return recipe._length() if isinstance(recipe, CyclicalKL) else None
 
 
 def _terms(outputs: Any) -> tuple[torch.Tensor, torch.Tensor]:

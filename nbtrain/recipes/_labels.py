@@ -28,7 +28,8 @@ class LabelCheck:
         if self._is_done:
             return
         criterion = as_module(criterion)
-        is_known = type(criterion) in (*_BY_CLASS, *_BINARY) and torch.is_tensor(outputs) and torch.is_tensor(targets)
+        is_torchs = any(getattr(type(criterion), "forward", None) is kind.forward for kind in (*_BY_CLASS, *_BINARY))
+        is_known = is_torchs and torch.is_tensor(outputs) and torch.is_tensor(targets)
         if is_known:
             _check_form(criterion, outputs, targets)
             for values in (targets, *self.columns):
@@ -90,3 +91,10 @@ def _remedy(low: int, high: int, classes: int) -> str:
     if low >= 1 and high == classes:
         return "They seem to be 1-based: subtract 1."
     return "Number the classes from 0, and give the model one output for each."
+
+
+def negative_loss_notice(criterion: Any) -> str:
+    """What to say of a loss below 0, in a step whose targets we could not check."""
+    if not isinstance(as_module(criterion), _BINARY):
+        return ""
+    return "The loss is negative, which binary cross-entropy is only for targets outside 0 to 1. Map them to 0 and 1."

@@ -122,8 +122,8 @@ def accelerator():
         mock.patch("torch.get_device_module", lambda device=None: module),
         mock.patch("torch.autocast", lambda device, *args, **options: autocast("cpu", *args, **options)),
         mock.patch("torch.amp.GradScaler", lambda device: scaler("cpu")),
-        mock.patch("nbtrain._engine.devices._best_available", lambda may_use_mps: "meta"),
-        mock.patch("nbtrain._engine.devices._HOLDS_NO_VALUES", ()),
+        mock.patch("nbtrain._hardware.devices._best_available", lambda may_use_mps: "meta"),
+        mock.patch("nbtrain._hardware.devices._HOLDS_NO_VALUES", ()),
         warnings.catch_warnings(),
         _Mode(),
     ):

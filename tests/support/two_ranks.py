@@ -27,7 +27,10 @@ def paired(**options):
 
 
 def alone(**options):
-    with mock.patch("nbtrain._engine.ranks.local_rank", return_value=None):
+    with (
+        mock.patch("torch.distributed.is_initialized", return_value=False),
+        mock.patch.dict("os.environ", WORLD_SIZE="1"),
+    ):
         return make(save_checkpoints=False, **options)
 
 

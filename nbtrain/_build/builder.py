@@ -1,0 +1,231 @@
+"""`Builder` owns the present `Parts`. It makes them at the start, and new ones whenever something has changed."""
+
+import dataclasses
+import weakref
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from nbtrain._build import checks, optimizers
+from nbtrain._build.arguments import Arguments, Model
+from nbtrain._build.changes import Fingerprint, refit
+from nbtrain._build.hooks import listeners_of, stateful_by_name
+from nbtrain._build.knobs import Knob
+from nbtrain._build.parts import Parts, Sources, Target, steps_in_epoch
+from nbtrain._build.settings import OF_DATA, OF_OPTIMIZER, OF_RECIPE, OF_SCHEDULE, Draft, base_settings
+from nbtrain._build.sources import build_sources, source_for
+from nbtrain._compat import coqui
+from nbtrain._config import TrainerConfig, TrainingArgs
+from nbtrain._errors import ConfigError
+from nbtrain._hardware import devices
+from nbtrain._hardware.placing import Placer
+from nbtrain._hardware.precision import Precision
+from nbtrain._nested import sketch, unwrap
+from nbtrain._notices import Notices
+from nbtrain._seeding import KeptRandomState, derive, seed_all
+from nbtrain._step import switching
+from nbtrain._step.evaluation import Evaluator
+from nbtrain._step.metrics import Metrics, target_mode
+from nbtrain._step.modes import Modes, start_pretrained_parts
+from nbtrain._step.objective import Objective
+from nbtrain._step.updater import Updater
+from nbtrain.data._frames import Columns
+from nbtrain.data._sources import Source
+from nbtrain.recipes import Recipe
+from nbtrain.recipes._base import Context, bind, has_own_step, start_run
+from nbtrain.recipes._choosing import asked_for, conventions_for, default_target, for_model
+
+
+class Builder:
+    """Building has two stages, since a model may still change itself in `on_init_start`: see `complete`."""
+
+    def __init__(
+        self,
+        model: Model,
+        given: Arguments,
+        draft: Draft,
+        args: TrainingArgs,
+        metrics: Metrics,
+        knobs: Mapping[str, Knob],
+        trainer: "weakref.ref[Any]",
+        notices: Notices,
+    ) -> None:
+        self.given, self.draft, self._trainer, self._notices = given, draft, trainer, notices
+        config = draft.config
+        hardware = devices.first_hardware(config.device, model if isinstance(model, nn.Module) else None, args, notices)
+        drawn = int(torch.randint(2**31, (), device="cpu")) if config.training_seed is None else config.training_seed
+        vars(config)["training_seed"] = seed = hardware.ranks.gather(drawn)[0]
+        asked = asked_for(given.recipe, config)
+        built = self._made_model(asked or Recipe(), model, seed, hardware)
+        hardware = devices.with_model(hardware, built, may_be_spread=config.device == "auto")
+        start_pretrained_parts(unwrap(built))
+        recipe = asked or for_model(built, config)
+        start_run(recipe)
+        bind(recipe, Context(trainer, config, built, given.train_data, given.eval_data))
+        precision = Precision(config, hardware.device, built, notices.once)
+        placer = Placer(hardware.device, built, has_own_step=has_own_step(recipe))
+        objective = Objective(built, recipe, conventions_for(recipe), None, metrics, placer, precision)
+        self._use(
+            self._assembled(
+                settings=base_settings(config),
+                seed=seed,
+                hardware=hardware,
+                objective=objective,
+                modes=Modes(built),
+                data=Sources(),
+                groups=(),
+                target=Target("loss", "min"),
+                knobs=knobs,
+                callbacks=(),
+            )
+        )
+
+    def _made_model(self, recipe: Recipe, model: Model, seed: int, hardware: devices.Hardware) -> nn.Module:
+        bind(recipe, Context(self._trainer, self.draft.config, None, self.given.train_data, self.given.eval_data))
+        with KeptRandomState(hardware.accelerators):
+            seed_all(derive(seed, "model"), 0, hardware.accelerators)
+            built = recipe.get_model(model)
+        if not isinstance(built, nn.Module):
+            raise ConfigError(f"model is {sketch(built)}; expected a torch module, or a function config -> module.")
+        # The update sums gradients itself, once a step.
+        return built.module if isinstance(built, nn.parallel.DistributedDataParallel) else built
+
+    def complete(self, callbacks: Sequence[Any], *, is_continued: bool) -> None:
+        """The second stage: the criterion, the data, the optimizers, the callbacks and the knobs."""
+        self.follow_model()
+        parts, given = self.parts, self.given
+        if isinstance(given.loss, type | str):
+            raise ConfigError(f"loss is {given.loss!r}; expected an instance or a function, as in nn.MSELoss().")
+        criterion = parts.objective.recipe.get_criterion() if given.loss is None else given.loss
+        objective = dataclasses.replace(
+            parts.objective, criterion=list(criterion) if isinstance(criterion, list | tuple) else criterion
+        )
+        for module in objective.criteria():
+            module.to(parts.hardware.device)
+        objective.metrics.prepare(parts.hardware.device, is_gathered=parts.hardware.ranks.size > 1)
+        self._use(dataclasses.replace(parts, objective=objective, callbacks=tuple(callbacks)))
+        self.draft.config._check()
+        self.take(self.rebuilt(self.draft.config, OF_DATA | OF_OPTIMIZER | {"precision"}, is_first=True))
+        self.draft.mark_seen()
+        for knob in parts.knobs.values():
+            knob.apply(knob.initial)
+        asked = set() if is_continued else self.draft.in_code - set(coqui.unchanged_fields(self.draft.config))
+        checks.report_unused_settings(self.parts, given, asked, self._notices)
+
+    def rebuilt(self, config: TrainerConfig, changed: Collection[str], *, is_first: bool = False, columns: Columns | None = None) -> Parts:
+        """Parts for these settings, which share with the present ones whatever the changed names do not affect.
+
+        `columns`: those of the frames that a saved run was trained on.
+        """
+        old, given, names = self.parts, self.given, set(changed)
+        settings = base_settings(config) if is_first else base_settings(config, old.settings, names)
+        objective, hardware, data, groups = old.objective, old.hardware, old.data, old.groups
+        seed = settings.training_seed or 0
+        if names & OF_RECIPE:
+            recipe = asked_for(given.recipe, config) or for_model(objective.model, config)
+            bind(recipe, Context(self._trainer, config, objective.model, given.train_data, given.eval_data))
+            objective = dataclasses.replace(objective, recipe=recipe, conventions=conventions_for(recipe))
+        if names & {"mixed_precision", "precision"}:
+            precision = Precision(settings, hardware.device, objective.model, self._notices.once)
+            objective = dataclasses.replace(objective, precision=precision)
+        self._bind(config, objective, data, settings)
+        has_own_keys = objective.conventions.builds_loaders_from_config and not names <= set(settings._names())
+        columns = columns or data.columns
+        if names & (OF_DATA | OF_RECIPE) or has_own_keys or columns != data.columns:
+            data = build_sources(given, settings, objective, columns, seed, hardware.ranks.size)
+            self._bind(config, objective, data, settings)
+        if is_first:
+            self._materialise(objective, data.train)
+            hardware.ranks.follow_first([*objective.model.parameters(), *objective.model.buffers()])
+        name = (settings.target_loss or default_target(objective.recipe)).removeprefix("eval/")
+        target = Target(name, target_mode(name, settings.target_mode))
+        if names & (OF_OPTIMIZER | OF_SCHEDULE | OF_RECIPE):
+            per_epoch = steps_in_epoch(data.train, settings.grad_accum_steps * hardware.ranks.size)
+            groups = optimizers.build_groups(given, config, objective, self.draft.in_code, per_epoch, self._notices)
+            checks.refuse_foreign_optimizer(objective, groups)
+            checks.report_ownership(objective, groups, self._notices)
+        parts = self._changed(settings=settings, seed=seed, objective=objective, data=data, groups=groups, target=target)
+        checks.check_update(parts)
+        optimizers.clip_limits(settings, groups)  # refuses a list of the wrong length
+        return parts
+
+    def take(self, parts: Parts) -> None:
+        """Make these the run's parts."""
+        optimizers.aim(parts.groups, parts.settings, parts.target.name, parts.target.mode, self._notices)
+        switching.for_training(parts.groups)
+        self._use(parts)
+        self.bind_recipe()
+
+    def bind_recipe(self) -> None:
+        """Before each call, since one recipe may serve several trainers."""
+        self._bind(self.draft.config, self.parts.objective, self.parts.data, self.parts.settings)
+
+    def follow_model(self) -> bool:
+        """If the model, a criterion or an optimizer has changed, make the parts fit it again, and return True."""
+        before, parts = self._fingerprint, self.parts
+        if not before.has_changed():
+            return False
+        model, recipe = parts.objective.model, parts.objective.recipe
+        hardware = devices.following_model(parts.hardware, model)
+        precision = Precision(parts.settings, hardware.device, model, self._notices.once)
+        if precision.is_like(parts.objective.precision):
+            precision = parts.objective.precision  # with its scaler's state
+        placer = Placer(hardware.device, model, has_own_step=has_own_step(recipe))
+        objective = dataclasses.replace(parts.objective, placer=placer, precision=precision)
+        for module in objective.criteria() if hardware.device != parts.hardware.device else ():
+            module.to(hardware.device)
+        objective.metrics.prepare(hardware.device, is_gathered=hardware.ranks.size > 1)
+        if parts.groups:
+            hardware.ranks.follow_first([p for p in model.parameters() if p not in before.names])
+            wanted = optimizers.wanted_parameters(recipe.get_parameter_groups(), model, len(parts.groups))
+            for group, parameters in zip(parts.groups, wanted, strict=True):
+                refit(group, parameters, model, before, self._notices)
+            checks.report_ownership(objective, parts.groups, self._notices)
+        self._use(self._changed(hardware=hardware, objective=objective))
+        return True
+
+    def source_for(self, data: Any, **options: Any) -> Source:
+        """A source for data that is given to one call."""
+        parts = self.parts
+        common = (self.given, parts.settings, parts.objective, parts.data.columns)
+        return source_for(data, "data", *common, once=True, sharded=parts.hardware.ranks.size > 1, **options)
+
+    def _use(self, parts: Parts) -> None:
+        self.parts, self._fingerprint = parts, Fingerprint(parts.objective.modules(), parts.groups)
+        parts.modes.list_modules()
+
+    def _bind(self, config: TrainerConfig, objective: Objective, data: Sources, settings: TrainerConfig) -> None:
+        per_epoch = steps_in_epoch(data.train, settings.grad_accum_steps * self.parts.hardware.ranks.size)
+        samples = None if data.train is None else data.train.samples
+        known = (self._trainer, config, objective.model, self.given.train_data, self.given.eval_data)
+        bind(objective.recipe, Context(*known, per_epoch, samples))
+
+    def _changed(self, **changes: Any) -> Parts:
+        kept = ("settings", "seed", "hardware", "objective", "modes", "data", "groups", "target", "knobs", "callbacks")
+        return self._assembled(**{name: getattr(self.parts, name) for name in kept} | changes)
+
+    def _assembled(self, **basics: Any) -> Parts:
+        """Parts from those that are built, with those that are derived from them."""
+        objective, groups, hardware = basics["objective"], basics["groups"], basics["hardware"]
+        return Parts(
+            **basics,
+            listeners=listeners_of(objective, groups, basics["callbacks"]),
+            stateful=stateful_by_name(objective, basics["callbacks"], self._trainer),
+            updater=Updater(objective, groups, hardware),
+            evaluator=Evaluator(objective, groups, hardware, basics["seed"], self._notices),
+        )
+
+    def _materialise(self, objective: Objective, train: Source | None) -> None:
+        """Give lazy modules their shapes now, since optimizers, snapshots and `load` need them."""
+        model, parts = objective.model, self.parts
+        if train is None or not any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+            return
+        evaluator = Evaluator(objective, (), parts.hardware, parts.seed, self._notices)
+        with KeptRandomState(parts.hardware.accelerators), evaluator.undisturbed():
+            state = train.state_at(0, 0)
+            batch, samples = train.get(0, 0)
+            train.restore(0, 0, state)
+            seed_all(derive(parts.seed, "lazy"), 0, parts.hardware.accelerators)
+            evaluator.score_batch(objective.prepare(batch), samples)

@@ -1,0 +1,94 @@
+"""Notice that the user has changed the model or an optimizer, and fit the optimizers to the model as it now is."""
+
+import itertools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from nbtrain._errors import some
+from nbtrain._nested import unwrap
+from nbtrain._notices import Notices
+from nbtrain._step.groups import Group
+from nbtrain.optim._configured import can_fuse
+
+_FORM = operator.attrgetter("shape", "dtype", "device", "requires_grad")
+
+
+class Fingerprint:
+    """The structure of some modules and optimizers. `has_changed` is cheap enough to be asked before every step."""
+
+    def __init__(self, roots: Sequence[nn.Module], groups: Sequence[Group]) -> None:
+        modules = [module for root in roots for module in root.modules()]
+        self._slots: list[Any] = [slots for module in modules for slots in (module._modules, module._parameters)]
+        self._buffers = [module._buffers for module in modules]
+        self._optimizers = [group.optimizer for group in groups]
+        self._members = self._list_members()  # held, so that no other object can take one's id
+        self._tensors = [p for p in dict.fromkeys(self._members) if isinstance(p, torch.Tensor)]
+        self._lazy = list(filter(nn.parameter.is_lazy, self._tensors))
+        self._tensors = list(itertools.filterfalse(nn.parameter.is_lazy, self._tensors))
+        self._dense = [tensor for tensor in self._tensors if tensor.layout is torch.strided]
+        self.names = {p: name for name, p in unwrap(roots[0]).named_parameters()}
+        self.shapes = {tensor: tensor.shape for tensor in self._tensors}
+        self._signature = self._sign(self._members)
+
+    def has_changed(self) -> bool:
+        return self._sign(self._list_members()) != self._signature
+
+    def _list_members(self) -> list[Any]:
+        optimized = [part["params"] for optimizer in self._optimizers for part in optimizer.param_groups]
+        return list(itertools.chain(*[slots.values() for slots in self._slots], *optimized))
+
+    def _sign(self, members: list[Any]) -> tuple[Any, ...]:
+        return (
+            list(map(id, members)),
+            list(map(_FORM, self._tensors)),
+            list(map(torch.Tensor.stride, self._dense)),
+            list(map(len, self._buffers)),
+            list(map(type, self._lazy)),
+        )
+
+
+def refit(group: Group, wanted: Sequence[nn.Parameter], model: nn.Module, before: Fingerprint, notices: Notices) -> None:
+    """Follow a change of the model. `wanted` has the parameters that the recipe now gives this group."""
+    optimizer = group.optimizer
+    names: dict[Any, str] = {p: name for name, p in unwrap(model).named_parameters()}
+    if group.built.by_trainer:
+        _take_in(group, wanted, names, before)
+    group.follow_parameter_groups()
+    resized = [p for p in group.parameters if before.shapes.get(p, p.shape) != p.shape]
+    for parameter in resized:
+        parameter.grad = None
+    if with_state := [p for p in resized if getattr(optimizer, "state", {}).pop(p, None)]:
+        listed = some(names.get(p, "a parameter") for p in with_state)
+        notices.once(f"The shape of {listed} has changed, so the optimizer's state for it starts afresh.")
+    if group.needs_closure and (resized or set(group.parameters) - before.shapes.keys()):
+        optimizer.state.clear()  # LBFGS keeps all parameters' state in one flat vector
+        vars(optimizer).update({"_numel_cache": None} if hasattr(optimizer, "_numel_cache") else {})
+    for part in optimizer.param_groups if group.built.by_trainer else ():
+        if part.get("fused") and not can_fuse(model, part["params"]):
+            part["fused"] = None
+    group.fit_state_to_parameters()
+
+
+def _take_in(group: Group, wanted: Sequence[nn.Parameter], names: dict[Any, str], before: Fingerprint) -> None:
+    """Drop the parameters that have left the model, and take those that have joined it, as a new trainer would have."""
+    parts, by_name = group.optimizer.param_groups, {name: p for p, name in names.items()}
+    gone = {p for p in group.parameters if p in before.names and p not in names}
+    if group.built.takes_all:
+        elsewhere = set(_parameters(parts[1:]))
+        outside = [p for p in parts[0]["params"] if p not in names and p not in gone]
+        parts[0]["params"][:] = [p for p in wanted if p not in elsewhere] + outside
+    owned = set(_parameters(parts))
+    for part in parts:  # a parameter takes the place of the one whose name it has taken
+        successors = [by_name.get(before.names[p]) if p in gone else p for p in part["params"]]
+        pairs = zip(part["params"], successors, strict=True)
+        part["params"][:] = [new for old, new in pairs if new is old or (new is not None and new not in owned)]
+    for parameter in gone:
+        getattr(group.optimizer, "state", {}).pop(parameter, None)
+
+
+def _parameters(parts: Iterable[dict[str, Any]]) -> list[Any]:
+    return [p for part in parts for p in part["params"]]

@@ -1,0 +1,108 @@
+"""What can be asked of a run, and the one inbox where requests wait. Commands are plain data."""
+
+import os
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from nbtrain._hardware.ranks import Ranks
+from nbtrain._results import Status
+
+
+@dataclass(frozen=True)
+class End:
+    """End the running call at the next step boundary."""
+
+    status: Status
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Edit:
+    values: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Save:
+    path: str | os.PathLike[str] | None = None
+    keep: bool = True
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    pass
+
+
+@dataclass(frozen=True)
+class SkipBatch:
+    pass
+
+
+@dataclass(frozen=True)
+class Rewind:
+    step: int
+
+
+@dataclass(frozen=True)
+class Press:
+    """One of the buttons that say how far training goes. Unlike `pause()`, Pause holds a blocking call open."""
+
+    button: Literal["play", "pause", "step", "epoch", "stop"]
+
+
+Command = End | Edit | Save | Evaluate | SkipBatch | Rewind | Press
+Sender = Literal["hook", "caller", "view"]  # "hook" only for a hook within a transition
+
+
+class Request(NamedTuple):
+    command: Command
+    sender: Sender
+
+
+class Inbox:
+    """Any thread may `post`. All else is for the thread that trains, and sees a request only after `collect`."""
+
+    def __init__(self) -> None:
+        self._posted: deque[Request] = deque()
+        self._collected: list[Request] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._posted or self._collected)
+
+    @property
+    def has_clicks(self) -> bool:
+        return any(request.sender == "view" for request in (*self._collected, *tuple(self._posted)))
+
+    def post(self, command: Command, sender: Sender) -> None:
+        self._posted.append(Request(command, sender))
+
+    def collect(self, ranks: Ranks | None = None) -> None:
+        """Given the ranks, collect what all have posted, so that each request is carried out everywhere at once."""
+        new = [self._posted.popleft() for _ in range(len(self._posted))]
+        if ranks is not None and ranks.size > 1 and ranks.any(bool(new)):
+            first, *others = ranks.gather(new)
+            new = list(first)
+            for request in (request for own in others for request in own):
+                if request not in new:  # a hook runs on every rank
+                    new.append(request)
+        self._collected += new
+
+    def take_requests(self, kind: type) -> list[Any]:
+        """The requests of one kind that come from code. They are carried out after any transition."""
+        taken = [r for r in self._collected if r.sender != "view" and isinstance(r.command, kind)]
+        if taken:
+            self._collected = [r for r in self._collected if r.sender == "view" or not isinstance(r.command, kind)]
+        return taken
+
+    def take_click(self, only: Command | None = None) -> Command | None:
+        """The oldest command from a view. Clicks wait until a step's evaluation and epoch end are done too."""
+        for index, request in enumerate(self._collected):
+            if request.sender == "view" and only in (None, request.command):
+                return self._collected.pop(index).command
+        return None
+
+    def forget_hooks_requests(self) -> None:
+        """A transition has failed. Its hooks will run, and ask, again."""
+        for request in tuple(self._posted):
+            if request.sender == "hook" and not isinstance(request.command, End):
+                self._posted.remove(request)

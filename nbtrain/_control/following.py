@@ -1,0 +1,83 @@
+"""The run is not fixed: follow what the user has changed in the settings, the model, the optimizers and the data."""
+
+from nbtrain._build.builder import Builder
+from nbtrain._build.settings import FIXED
+from nbtrain._config.fields import LIVE
+from nbtrain._control.commands import Edit
+from nbtrain._errors import ConfigError
+from nbtrain._loop import edits
+from nbtrain._loop.loop import Loop
+from nbtrain._notices import Notices
+from nbtrain._store.files import Files
+from nbtrain._store.snapshots import Snapshots
+
+
+class Follower:
+    """Looks at the start of each call, and after a transition whose hooks have run."""
+
+    def __init__(self, builder: Builder, loop: Loop, files: Files, snapshots: Snapshots, notices: Notices) -> None:
+        self._builder, self._loop, self._files = builder, loop, files
+        self._snapshots, self._notices = snapshots, notices
+
+    def before_call(self) -> Edit | None:
+        """Returns the edit that assignments to live settings amount to. A wrong assignment is undone, and raises."""
+        self._builder.bind_recipe()
+        before = self._builder.parts
+        self._builder.follow_model()
+        edit = self._follow_settings(by_hook=False)
+        if self._follow_data() or self._builder.parts is not before:
+            self._snapshots.take_next()
+        return edit
+
+    def after_hooks(self) -> Edit | None:
+        """The loop has followed the model already. A wrong assignment is undone, and must not end hours of training."""
+        try:
+            edit = self._follow_settings(by_hook=True)
+        except ConfigError as error:
+            self._notices.once(f"A hook's assignment was undone: {error}")
+            return None
+        self._follow_data()
+        return edit
+
+    def _follow_settings(self, *, by_hook: bool) -> Edit | None:
+        builder, draft, old = self._builder, self._builder.draft, self._builder.parts
+        if not (changed := draft.changes()):
+            return None
+        try:
+            draft.config._check()
+            if fixed := sorted(changed & FIXED):
+                raise ConfigError(
+                    f"{fixed[0]} cannot change once a trainer is built. Build a new one, and load() there."
+                )
+            live = edits.checked({name: draft.config[name] for name in LIVE if name in changed}, old.groups, {})
+            others = changed - set(live)
+            new = builder.rebuilt(draft.config, others) if others else old
+        except BaseException as error:
+            draft.undo(changed)
+            builder.bind_recipe()
+            if isinstance(error, ConfigError):
+                raise ConfigError(f"{error} trainer.config is as it was before.") from None
+            raise
+        if others:
+            builder.take(new)
+            new.objective.conventions.follow_config({name: draft.config[name] for name in others})
+        draft.note_assignments(others, by_hook=by_hook)
+        draft.mark_seen()
+        if new.target != old.target:
+            self._loop.set_best(None)
+            self._files.retire_best(old.target.name)
+        if changed & {"output_path", "run_name"}:
+            self._files.start_new_folder()
+        return Edit(live) if live else None
+
+    def _follow_data(self) -> bool:
+        train, progress = self._builder.parts.data.train, self._loop.progress
+        is_resized = train is not None and train.follow_length()
+        if is_resized and progress.batch:
+            self._notices.once(
+                "The training data has changed its length within an epoch, so the rest of that epoch may repeat or "
+                "miss samples. To avoid that, change it between epochs."
+            )
+        if note := self._loop.follow_batch_size(train):
+            self._notices.say(note)
+        return is_resized

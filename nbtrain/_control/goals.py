@@ -1,0 +1,74 @@
+"""How far a `fit` is to go, and how that compares with the schedules."""
+
+import math
+import numbers
+from typing import Any
+
+from nbtrain._build.parts import Parts
+from nbtrain._control.activity import Call
+from nbtrain._errors import ConfigError
+from nbtrain._loop.loop import Loop
+from nbtrain._loop.progress import Progress, Unit
+from nbtrain._notices import Notices
+from nbtrain.recipes._cyclical import planned_steps
+
+
+def count(name: str, value: Any) -> int:
+    """An argument that counts steps, epochs or samples."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 0:
+        raise ConfigError(f"{name} must be a whole number, 0 or more; got {value!r}.")
+    return int(value)
+
+
+def fit_call(
+    parts: Parts, loop: Loop, epochs: int | None, steps: int | None, notices: Notices, *, is_background: bool = False
+) -> Call:
+    """The call that `fit` or `start` means by these arguments. It becomes the run's saved goal."""
+    if epochs is not None and steps is not None:
+        raise ConfigError("Give epochs or steps, not both.")
+    progress = loop.progress
+    if steps is not None:
+        loop.set_goal(("steps", progress.step + count("steps", steps)), is_open=True)
+    elif epochs is not None:
+        loop.set_goal(("epochs", progress.epoch + count("epochs", epochs)), is_open=True)
+    elif not progress.goal_open:
+        loop.set_goal(None, is_open=False)
+    unit, until = progress.goal or ("epochs", parts.settings.epochs)
+    call = Call("fit", unit, until, is_background)
+    if not call.is_reached(progress):
+        _compare_with_schedules(parts, progress, to_go(parts, progress, unit, until), notices)
+    elif progress.goal is None and is_background:
+        call.until = math.inf
+    elif progress.goal is None:
+        notices.say(
+            f"Nothing to train: {progress.epoch} epochs are done, of {until}. For more, call fit(1) or fit(steps=100)."
+        )
+    return call
+
+
+def to_go(parts: Parts, progress: Progress, unit: Unit, until: int) -> dict[Unit, int]:
+    """The distance to a goal in its own unit and, if the length of an epoch is known, in the other."""
+    more = {unit: until - progress.done(unit)}
+    if per_epoch := parts.steps_per_epoch:
+        into = math.ceil(progress.batch / parts.batches_per_step)
+        more.setdefault("steps", max(0, more[unit] * per_epoch - into))
+        more.setdefault("epochs", math.ceil((more[unit] + into) / per_epoch))
+    return more
+
+
+def _compare_with_schedules(parts: Parts, progress: Progress, more: dict[Unit, int], notices: Notices) -> None:
+    def compare(schedule: object, unit: Unit, end: int, length: int, holds: bool) -> None:
+        laid_out = f"{type(schedule).__name__} is laid out for {length} {unit}"
+        if end > length:
+            then = "its last value is held" if holds else "it goes on as torch defines it"
+            notices.say(f"{laid_out} and this call ends at {end}; past its end {then}.")
+        elif end < 0.75 * length:
+            notices.once(f"{laid_out}, but this call ends at {end}. Set epochs= to match.")
+
+    for group in parts.groups:
+        counted: Unit = "steps" if group.per_update else "epochs"
+        if group.length and counted in more:
+            done = max(group.scheduler.last_epoch, progress.done(counted) if group.holds else 0)
+            compare(group.scheduler, counted, done + more[counted], group.length, group.holds)
+    if (length := planned_steps(parts.objective.recipe)) and "steps" in more:
+        compare(parts.objective.recipe, "steps", progress.step + more["steps"], length, True)

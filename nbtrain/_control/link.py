@@ -1,0 +1,87 @@
+"""A view's only way to a run: it reads plain data, and sends commands."""
+
+import contextlib
+import math
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from nbtrain._build.builder import Builder
+from nbtrain._control.commands import Command
+from nbtrain._control.controller import Controller
+from nbtrain._control.goals import to_go
+from nbtrain._control.view import Readout
+from nbtrain._errors import NonFiniteError
+from nbtrain._loop.loop import Loop
+from nbtrain._seeding import KeptRandomState, derive, seed_all
+from nbtrain._store.files import Files
+
+
+class Link:
+    """Widgets outlive a trainer until they are closed, so this holds the run only weakly."""
+
+    def __init__(self, trainer: Any, controller: Controller, builder: Builder, loop: Loop, files: Files) -> None:
+        self.trainer = weakref.ref(trainer)
+        self._controller, self._builder = weakref.ref(controller), weakref.ref(builder)
+        self._loop, self._files = weakref.ref(loop), weakref.ref(files)
+
+    def read(self) -> Readout | None:
+        """None once the run is gone."""
+        controller, builder, loop, files = self._controller(), self._builder(), self._loop(), self._files()
+        if controller is None or builder is None or loop is None or files is None:
+            return None
+        activity, parts, progress = controller.activity, builder.parts, loop.progress
+        call, steps = activity.open_call, None
+        if call is not None and call.until != math.inf:
+            steps = to_go(parts, progress, call.unit, int(call.until)).get("steps")
+        return Readout(
+            state="rewinding" if call is not None and call.kind == "replay" else activity.status,
+            in_call=call is not None,
+            step=progress.step,
+            epoch=progress.epoch,
+            last_step=None if steps is None else progress.step + steps,
+            target=parts.target.name,
+            best=progress.best,
+            best_step=progress.best_step,
+            saved=files.newest.name if files.newest else "",
+            rates={group.name: group.lr for group in parts.groups},
+            knobs={name: (knob.value, knob.low, knob.high, knob.is_whole) for name, knob in parts.knobs.items()},
+            can_evaluate=parts.data.valid is not None,
+            can_rewind=True,
+            non_finite=activity.failure is NonFiniteError,
+            history=loop.journal.history,
+            branches=[branch.history for branch in controller.rewinder.branches],
+        )
+
+    def send(self, command: Command) -> None:
+        """From any thread. A running call takes it between steps; otherwise call `serve` on the main thread."""
+        if (controller := self._controller()) is not None:
+            controller.inbox.post(command, "view")
+
+    def serve(self) -> None:
+        if (controller := self._controller()) is not None:
+            controller.serve_clicks()
+
+    @property
+    def has_clicks(self) -> bool:
+        """Whether some that were sent are still waiting."""
+        return (controller := self._controller()) is not None and controller.inbox.has_clicks
+
+    @property
+    def is_at_boundary(self) -> bool:
+        return (controller := self._controller()) is not None and controller.is_at_boundary
+
+    @property
+    def callbacks(self) -> tuple[Any, ...]:
+        return () if (builder := self._builder()) is None else builder.parts.callbacks
+
+    @contextlib.contextmanager
+    def previewing(self) -> Iterator[None]:
+        """For the user's drawing code: eval mode, no gradients, always the same seed, and nothing is left changed."""
+        builder, loop = self._builder(), self._loop()
+        if builder is None or loop is None:
+            raise ReferenceError("the trainer is gone")
+        parts = builder.parts
+        with KeptRandomState(parts.hardware.accelerators), parts.evaluator.undisturbed(), loop.journal.holding():
+            seed_all(derive(parts.seed, "preview"), 0, parts.hardware.accelerators)
+            yield

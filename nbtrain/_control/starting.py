@@ -1,0 +1,54 @@
+"""What constructing a trainer does once its model exists, in order."""
+
+import weakref
+
+from torch import nn
+
+from nbtrain._build.builder import Builder
+from nbtrain._config import TrainingArgs
+from nbtrain._control.background import Background
+from nbtrain._control.commands import End
+from nbtrain._control.controller import Controller
+from nbtrain._history import History
+from nbtrain._loop.dispatcher import Dispatcher
+from nbtrain._nested import unwrap
+from nbtrain._notices import Notices
+
+# Each model's newest history, which tells whether an earlier trainer has trained it.
+_HISTORIES: "weakref.WeakKeyDictionary[nn.Module, History]" = weakref.WeakKeyDictionary()
+
+
+def start(
+    builder: Builder,
+    controller: Controller,
+    dispatcher: Dispatcher,
+    callbacks: list[object],
+    history: History,
+    args: TrainingArgs,
+    notices: Notices,
+) -> None:
+    model = unwrap(builder.parts.objective.model)
+    for background in list(Background.running):
+        if background.model is model:
+            background.submit(End("paused", "a new trainer has taken the model"))
+    first = builder.parts.listeners["on_init_start"]
+    dispatcher.fire(first)  # the recipe's and the model's, which may still change the model
+    builder.complete(callbacks, is_continued=bool(args.continue_path))
+    dispatcher.fire(builder.parts.listeners["on_init_start"][len(first) :])
+
+    earlier = _HISTORIES.get(model)
+    if args.continue_path:
+        controller.load(args.continue_path, same_folder=True)
+    elif args.restore_path:
+        controller.restore_model(args.restore_path, strict=True)
+    elif earlier:
+        notices.say(
+            "An earlier trainer has trained this model, so this new run starts from trained weights. Build the "
+            "model again for a fresh start, or call load() to go on with the earlier run."
+        )
+    if args.best_path:
+        controller.take_best_loss(args.best_path)
+    _HISTORIES[model] = earlier or history
+    dispatcher.fire(builder.parts.listeners["on_init_end"])
+    builder.follow_model()
+    controller.requests.serve()

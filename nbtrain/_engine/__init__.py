@@ -1,1 +1,0 @@
-"""The training loop and its parts. Nothing here knows of widgets, plots or progress bars."""

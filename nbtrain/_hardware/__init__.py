@@ -1,0 +1,1 @@
+"""Devices, dtypes, precision, and the other processes of a run."""

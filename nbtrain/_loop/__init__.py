@@ -1,0 +1,1 @@
+"""Where a run stands, the transitions that move it, and the record of what has happened."""

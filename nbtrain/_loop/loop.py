@@ -1,0 +1,342 @@
+"""The one loop. `advance` makes a single transition: start an epoch, update, end its training, evaluate, or end it."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from nbtrain._build.builder import Builder
+from nbtrain._errors import ConfigError, NbtrainError, some, unknown
+from nbtrain._loop import edits
+from nbtrain._loop.dispatcher import Dispatcher
+from nbtrain._loop.journal import Journal, RecordedEdit, loggable
+from nbtrain._loop.progress import Goal, Progress
+from nbtrain._nested import deep_copy
+from nbtrain._notices import Notices
+from nbtrain._results import Layers, StepResult
+from nbtrain._seeding import derive, seed_all
+from nbtrain._signals import signals
+from nbtrain._step import switching
+from nbtrain._step.layers import LayerWatch
+from nbtrain._step.losses import means
+from nbtrain._step.update import Update, Window
+from nbtrain.data._sources import Source
+from nbtrain.recipes._labels import negative_loss_notice
+
+
+class Loop:
+    """Owns the position, `progress`. A loop without a dispatcher is bare: it has no hooks, evaluation or schedules."""
+
+    def __init__(self, builder: Builder, journal: Journal, dispatcher: Dispatcher | None, notices: Notices) -> None:
+        self._builder, self.journal, self._dispatcher, self._notices = builder, journal, dispatcher, notices
+        self.progress = Progress()
+        self.last: StepResult | None = None
+        self.is_advancing = False
+        self.is_stepping = False  # a step is under way and not yet counted
+        self._is_evaluating = False
+        self._has_new_best = False
+        self._rates_after_epoch: dict[str, float] = {}
+
+    def is_settled(self) -> bool:
+        """Whether the last step's evaluation and epoch end are done, so that a call may return here."""
+        progress = self.progress
+        if progress.eval_due or progress.phase == "closing":
+            return False
+        return progress.phase == "between" or self._has_batch(progress.batch)
+
+    def advance(self, before_batch: Callable[[], None], *, measures_layers: bool = False) -> None:
+        """Make the next transition. An evaluation calls `before_batch` as it goes."""
+        progress, self.is_advancing = self.progress, True
+        try:
+            if progress.eval_due:
+                self._evaluate(before_batch)
+            elif progress.phase == "between":
+                self._start_epoch()
+            elif progress.phase == "closing":
+                self._end_epoch()
+            elif self._has_batch(progress.batch):
+                self._step(measures_layers)
+            else:
+                self._end_training()
+        finally:
+            self.is_advancing = self.is_stepping = self._is_evaluating = False
+            self.journal.held = None
+
+    def fire(self, hook: str) -> None:
+        """Call a hook's listeners under its own seed, then follow what they have changed in the model."""
+        parts = self._builder.parts
+        if self._dispatcher is not None and (listeners := parts.listeners[hook]):
+            seed_all(derive(parts.seed, hook), self.progress.step, parts.hardware.accelerators)
+            self._dispatcher.fire(listeners)
+            self._builder.follow_model()
+
+    def enter_training_mode(self) -> None:
+        parts = self._builder.parts
+        switching.for_training(parts.groups)
+        if kept := parts.modes.for_training():
+            self._notices.say(
+                f"These submodules are in eval mode and stay so: {some(kept)}. model.train() would train them too."
+            )
+
+    def _has_batch(self, index: int) -> bool:
+        parts = self._builder.parts
+        try:
+            signals.abandonable = parts.hardware.ranks.size == 1  # an iterable has to be read to find out
+            return parts.data.train is not None and parts.data.train.has(self.progress.epoch, index)
+        finally:
+            signals.abandonable = False
+
+    def _start_epoch(self) -> None:
+        interrupt = None
+        for hook in ("on_epoch_start", "on_train_epoch_start"):
+            try:
+                self.fire(hook)
+            except KeyboardInterrupt:  # unlike a failure, an interrupt must not make the hooks fire twice
+                interrupt = KeyboardInterrupt
+        self.progress.phase = "train"
+        self.progress.moves += 1
+        if interrupt:
+            raise interrupt
+
+    def _step(self, measures_layers: bool) -> None:
+        progress, journal, self.is_stepping = self.progress, self.journal, True
+        logged = journal.held = []
+        early = [(part, part.copy_state()) for part in self._builder.parts.stateful.values() if part.acts_before_steps]
+        try:
+            self.fire("on_train_step_start")
+            self._builder.follow_model()  # a forward pass may have changed it too
+            parts = self._builder.parts
+            if not parts.objective.model.training:
+                self.enter_training_mode()
+            window, count = self._fetch_window()
+            rates = [group.rates() for group in parts.groups]
+            watch = LayerWatch(parts.modes.modules) if measures_layers else None
+            update = parts.updater.update(window, progress.step + 1, self._seed_step, self._before_update)
+        except BaseException:
+            for part, state in early:
+                part.load_state_dict(state)
+            raise
+
+        # From here to the hooks nothing can be interrupted, so the step is counted whole.
+        progress.step += 1
+        progress.moves += 1
+        progress.batch += count
+        progress.samples += sum([samples for _, samples in window]) * count // max(1, len(window))
+        self.is_stepping, journal.held = False, None
+        every = parts.settings.run_eval_steps
+        progress.eval_due = every is not None and progress.step % every == 0 and self._evaluates()
+        self._record(update, rates, watch.finish() if watch else None)
+        if logged:
+            journal.record_logged(progress.step, logged)
+        for group in parts.groups:
+            if group.per_update and self._dispatcher is not None:
+                group.step_schedule()
+        self.fire("on_train_step_end")
+
+    def _fetch_window(self) -> tuple[Window, int]:
+        """This rank's batches of the next step, and how many the step has on all ranks."""
+        parts, epoch, first = self._builder.parts, self.progress.epoch, self.progress.batch
+        source, ranks, most = parts.data.train, parts.hardware.ranks, parts.batches_per_step
+        window, count = [], 0
+        try:
+            signals.abandonable = ranks.size == 1
+            if source is not None:
+                source.visit(epoch, first)
+            while source is not None and count < most and source.has(epoch, first + count):
+                if count % ranks.size == ranks.rank:
+                    batch, samples = source.get(epoch, first + count)
+                    window.append((source.pinned(batch, parts.hardware.device), samples))
+                count += 1
+        finally:
+            signals.abandonable = False
+        return window, count
+
+    def _seed_step(self) -> None:
+        parts = self._builder.parts
+        seed_all(derive(parts.seed, "step", parts.hardware.ranks.rank), self.progress.step, parts.hardware.accelerators)
+
+    def _before_update(self) -> None:
+        if self._dispatcher is not None:  # within the step, so under the step's seed
+            self._dispatcher.fire(self._builder.parts.listeners["on_before_update"])
+
+    def _record(self, update: Update, rates: list[list[float]], layers: Callable[[], Layers] | None) -> None:
+        progress, history, groups = self.progress, self.journal.history, self._builder.parts.groups
+        for name, total in update.tally.sums.items():
+            if total == total:  # a metric may be undefined for one batch
+                progress.sums[name] = progress.sums.get(name, 0.0) + total
+                progress.weights[name] = progress.weights.get(name, 0.0) + update.tally.weights[name]
+        values, lr, norm = update.tally.means(groups), rates[0][0], update.norms.get(groups[0], math.nan)
+        history._record(progress.step, "train/", values)
+        history._record(progress.step, "", {"lr": lr, "grad_norm": norm})
+        if len(groups) > 1:
+            history._record(
+                progress.step, "lr/", {group.name: own[0] for group, own in zip(groups, rates, strict=True)}
+            )
+            history._record(progress.step, "grad_norm/", {group.name: value for group, value in update.norms.items()})
+        for group, own in zip(groups, rates, strict=True):
+            if len(own) > 1:
+                prefix = f"lr/{group.name}/" if len(groups) > 1 else "lr/"
+                history._record(progress.step, prefix, dict(zip(group.parameter_group_names(), own, strict=False)))
+        loss = values.pop("loss")
+        if loss < 0 and (text := negative_loss_notice(self._builder.parts.objective.criterion)):
+            self._notices.once(text)
+        self.last = StepResult(progress.step, loss, values, lr, norm, update.batch, update.outputs, layers)
+
+    def _evaluates(self) -> bool:
+        return self._dispatcher is not None and self._builder.parts.evaluates
+
+    def _end_training(self) -> None:
+        progress, parts = self.progress, self._builder.parts
+        if self._dispatcher is not None:
+            parts.objective.conventions.after_training_epoch()
+        if progress.sums:
+            self.journal.history._record(progress.step, "epoch/", means(progress.sums, progress.weights, parts.groups))
+        progress.phase = "closing"
+        progress.eval_due = self._evaluates() and progress.evaluated_at != progress.step
+        progress.moves += 1
+        self.fire("on_train_epoch_end")
+
+    def _evaluate(self, before_batch: Callable[[], None]) -> None:
+        progress, self._is_evaluating = self.progress, True
+        self.fire("on_eval_start")
+        if (valid := self._builder.parts.data.valid) is not None:
+            scores = self.scores_on(valid, before_batch)
+            self._take_scores(scores)
+            self.journal.history._record(progress.step, "eval/", scores)
+        progress.eval_due, progress.evaluated_at = False, progress.step
+        progress.moves += 1
+        self.fire("on_eval_end")
+
+    def _end_epoch(self) -> None:
+        progress, groups = self.progress, self._builder.parts.groups
+        if self._dispatcher is not None and not self._evaluates() and progress.sums:
+            self._take_scores(means(progress.sums, progress.weights, groups))
+        progress.epoch += 1
+        progress.moves += 1
+        progress.phase, progress.batch, progress.samples, progress.sums, progress.weights = "between", 0, 0, {}, {}
+        for group in groups:
+            if not group.per_update and self._dispatcher is not None:
+                group.step_schedule(progress.score)
+        self.fire("on_epoch_end")
+
+    def scores_on(self, source: Source, before_batch: Callable[[], None]) -> dict[str, float]:
+        """An evaluation that records nothing."""
+        was_evaluating, self._is_evaluating = self._is_evaluating, True
+        try:
+            with self.journal.holding() as logged:
+                return self._builder.parts.evaluator.evaluate(source, before_batch, logged)
+        finally:
+            self._is_evaluating = was_evaluating
+
+    def _take_scores(self, scores: dict[str, float]) -> None:
+        self.progress.metrics, self.progress.score = scores, self._score_in(scores)
+        self._has_new_best |= self.offer_as_best(scores)
+
+    def _score_in(self, scores: dict[str, float]) -> float:
+        if (name := self._builder.parts.target.name) not in scores:
+            raise unknown("target_loss", name, scores)
+        return scores[name]
+
+    def offer_as_best(self, scores: dict[str, float], *, may_tie: bool = False) -> bool:
+        """Make the present step the best one, if these scores of it are."""
+        progress, score, sign = self.progress, self._score_in(scores), self._builder.parts.target.sign
+        is_better = progress.best is None or sign * score < sign * progress.best
+        if not (math.isfinite(score) and (is_better or (may_tie and score == progress.best))):
+            return False
+        progress.best, progress.best_step = score, progress.step
+        return True
+
+    def take_new_best(self) -> bool:
+        """Whether a transition has found a best model since this was last asked."""
+        has_new_best, self._has_new_best = self._has_new_best, False
+        return has_new_best
+
+    def set_best(self, score: float | None) -> None:
+        """Take a best score from elsewhere; or None, since scores by one target cannot be compared with another's."""
+        self.progress.best, self.progress.best_step = score, -1
+        if score is None:
+            self.progress.score = None
+
+    def set_goal(self, goal: Goal | None, *, is_open: bool) -> None:
+        self.progress.goal, self.progress.goal_open = goal, is_open
+
+    def log(self, name: str, value: Any) -> None:
+        number, journal = loggable(name, value), self.journal
+        if self._is_evaluating and journal.held is not None:
+            journal.held.append((name.removeprefix("eval/"), number))
+            return
+        key = f"eval/{name.removeprefix('eval/')}" if self._is_evaluating else name
+        if self._records(key):
+            raise ConfigError(f"nbtrain records {key!r} itself. Log your value under another name.")
+        if journal.held is None:
+            journal.record_logged(self.progress.step, [(key, number)])
+        else:
+            journal.held.append((key, number))
+
+    def _records(self, key: str) -> bool:
+        kind, _, name = key.partition("/")
+        if kind in ("train", "epoch"):
+            return name == "loss" or name in self.progress.sums or (self.last is not None and name in self.last.metrics)
+        return kind in ("lr", "grad_norm") or (kind == "eval" and (name == "loss" or name in self.progress.metrics))
+
+    def edit(self, values: dict[str, Any], *, is_between_calls: bool) -> None:
+        """Make and record a `set`.
+
+        An interrupt may have left an epoch's end undone. A rate that is set then is meant for the next step, so it is
+        set again once that end has stepped the schedules.
+        """
+        is_early = is_between_calls and "lr" in values and self._is_at_end_of_epoch()
+        self.make_edit("set", values)
+        self.journal.event(self.progress.step, "set", **values)
+        if is_early:
+            self._rates_after_epoch |= edits.by_group(values["lr"], self._builder.parts.groups)
+
+    def _is_at_end_of_epoch(self) -> bool:
+        phase = self.progress.phase
+        return phase == "closing" or (phase == "train" and not self._has_batch(self.progress.batch))
+
+    def set_early_rates_again(self, *, is_replay: bool = False) -> None:
+        """A replay has this among its edits already."""
+        if self._rates_after_epoch and self.progress.phase == "between":
+            rates, self._rates_after_epoch = self._rates_after_epoch, {}
+            if not is_replay:
+                self.make_edit("set", {"lr": rates})
+
+    def skip_batch(self) -> None:
+        """Pass over the next step's batches."""
+        count = 0
+        while self.progress.phase != "closing" and count < self._builder.parts.batches_per_step:
+            if not self._has_batch(self.progress.batch + count):
+                break
+            count += 1
+        if not count:
+            raise NbtrainError("There is no batch to skip: this epoch's batches are all used.")
+        self.make_edit("skip", {"batches": count})
+        self.journal.event(self.progress.step, "skip", batches=count)
+
+    def make_edit(self, kind: str, values: dict[str, Any]) -> None:
+        progress, parts = self.progress, self._builder.parts
+        if kind == "skip":
+            progress.batch += values["batches"]
+            progress.samples += values["batches"] * ((parts.data.train and parts.data.train.batch_size) or 0)
+        else:
+            edits.apply(values, parts.groups, parts.knobs)
+        self.journal.edits.append(RecordedEdit(progress.step, progress.moves, kind, values))
+
+    def follow_batch_size(self, train: Source | None) -> str:
+        """Go on from the same sample, or as near before it as a new batch size allows. Returns a notice, or ''."""
+        progress, size = self.progress, train.batch_size if train else None
+        old, progress.batch_size = progress.batch_size, size or progress.batch_size
+        if not size or not old or size == old or not progress.batch:
+            return ""
+        is_used_up = train is not None and progress.samples == train.samples
+        progress.batch, again = (-(-progress.samples // size), 0) if is_used_up else divmod(progress.samples, size)
+        progress.samples -= again
+        return f"The batch size changed from {old} to {size}" + (f"; {again} samples repeat." if again else ".")
+
+    def state_dict(self) -> dict[str, Any]:
+        progress = {name: getattr(self.progress, name) for name in Progress.__slots__}
+        return {"progress": progress, "rates_after_epoch": self._rates_after_epoch}
+
+    def load_state_dict(self, state: Mapping[str, Any], last: StepResult | None = None) -> None:
+        self.progress, self.last, self._has_new_best = Progress(**deep_copy(state["progress"])), last, False
+        self._rates_after_epoch = dict(state.get("rates_after_epoch", {}))

@@ -1,0 +1,33 @@
+"""Where a run stands. Position lives here, never in a suspended generator."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Unit = Literal["steps", "epochs"]
+Goal = tuple[Unit, int]
+
+
+@dataclass(slots=True)
+class Progress:
+    """Counters count finished work. The fields are part of the checkpoint format."""
+
+    step: int = 0
+    epoch: int = 0
+    batch: int = 0  # batches of this epoch that are used or skipped
+    samples: int = 0  # the same in samples, for a resume at another batch size
+    batch_size: int | None = None  # at which `batch` was counted
+    phase: Literal["between", "train", "closing"] = "between"
+    moves: int = 0  # transitions made; an edit is replayed at the same count
+    eval_due: bool = False
+    evaluated_at: int = -1
+    sums: dict[str, float] = field(default_factory=dict)
+    weights: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+    score: float | None = None  # the newest value of the target
+    best: float | None = None
+    best_step: int = -1
+    goal: Goal | None = None  # what the last fit was to reach
+    goal_open: bool = False
+
+    def done(self, unit: Unit) -> int:
+        return self.step if unit == "steps" else self.epoch

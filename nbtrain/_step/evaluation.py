@@ -1,0 +1,154 @@
+"""Score the model, or collect its outputs, and leave the run exactly as it was."""
+
+import contextlib
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from nbtrain._errors import DatasetError
+from nbtrain._hardware.devices import Hardware
+from nbtrain._nested import map_tensors, rows_of, tensors_in
+from nbtrain._notices import Notices
+from nbtrain._seeding import derive, seed_all
+from nbtrain._signals import signals
+from nbtrain._step import switching
+from nbtrain._step.augmentation import AugmentationWatch
+from nbtrain._step.explaining import explained, release_last_failure
+from nbtrain._step.groups import Group, alternate
+from nbtrain._step.losses import Losses, Tally
+from nbtrain._step.metrics import check_names
+from nbtrain._step.modes import in_eval_mode
+from nbtrain._step.objective import Objective
+from nbtrain._step.outputs import is_ambiguous, joined, on_cpu
+from nbtrain._step.undo import Undo
+from nbtrain.data._sources import Source
+
+Batches = Generator[tuple[int, Any, int], None, None]
+BeforeBatch = Callable[[], None]  # lets the caller show progress, or end the pass by raising
+
+
+class Evaluator:
+    def __init__(
+        self, objective: Objective, groups: Sequence[Group], hardware: Hardware, seed: int, notices: Notices
+    ) -> None:
+        self._objective, self._groups, self._hardware, self._seed = objective, groups, hardware, seed
+        self._watch = AugmentationWatch(objective.recipe, notices)
+
+    @contextlib.contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        """Eval mode without gradients. Whatever the block does to modes, buffers and the recipe's state is undone."""
+        release_last_failure()
+        modules = self._objective.modules()
+        undo = Undo(modules, self._objective.recipe)
+        with switching.for_evaluation(self._groups):
+            undo.keep()
+            try:
+                with in_eval_mode(modules), torch.no_grad():
+                    yield
+            finally:
+                undo.restore()
+
+    @contextlib.contextmanager
+    def one_pass(self, source: Source, before_batch: BeforeBatch, *, sharded: bool) -> Iterator[Batches]:
+        """An undisturbed pass, the same each time. It gives each batch's number, the prepared batch and its size."""
+        with self.undisturbed(), contextlib.closing(self._batches(source, before_batch, sharded)) as each:
+            yield each
+
+    def _batches(self, source: Source, before_batch: BeforeBatch, sharded: bool) -> Batches:
+        hardware, ranks = self._hardware, self._hardware.ranks
+        index, stride = (ranks.rank, ranks.size) if sharded else (0, 1)
+        source.seed, source.stride = derive(self._seed, "eval data"), stride
+        state, stream = source.state_at(0, 0), derive(self._seed, "eval")
+        try:
+            while True:
+                before_batch()
+                signals.abandonable = ranks.size == 1
+                source.visit(0, index)
+                if not source.has(0, index):
+                    return
+                batch, samples = source.get(0, index)
+                seed_all(stream, index, hardware.accelerators)
+                yield index, self._objective.prepare(source.pinned(batch, hardware.device)), samples
+                signals.abandonable = False
+                index += stride
+        finally:
+            signals.abandonable = False
+            source.restore(0, 0, state)
+
+    def _forward(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        with self._objective.forward_context():
+            try:
+                return method(*arguments)
+            except (ValueError, IndexError) as error:
+                if (ours := explained(error, 0)) is None:
+                    raise
+                raise ours from error
+            except RuntimeError as error:
+                if "does not require grad" not in str(error):
+                    raise
+            with torch.enable_grad():  # the model takes a gradient of its own, as a gradient penalty does
+                return map_tensors(torch.Tensor.detach, method(*arguments))
+
+    def score_batch(self, batch: Any, samples: int) -> list[Losses]:
+        """The result of the recipe's `eval_step`; for alternating optimizers, one for each."""
+        objective, groups = self._objective, self._groups
+        if objective.conventions.steps_own_optimizers or not alternate(objective.recipe, groups):
+            return [Losses(self._forward(objective.recipe.eval_step, batch, objective.criterion), samples, (), None)]
+        return [
+            Losses(self._forward(objective.recipe.eval_step, batch, objective.criterion, index), samples, groups, index)
+            for index in range(len(groups))
+        ]
+
+    def evaluate(self, source: Source, before_batch: BeforeBatch, logged: list[tuple[str, Any]]) -> dict[str, float]:
+        """The mean of every loss and metric over the source, and of the values that a batch adds to `logged`."""
+        objective, metrics, ranks = self._objective, self._objective.metrics, self._hardware.ranks
+        tally, for_objects = Tally(), []
+        metrics.reset()
+        with self.one_pass(source, before_batch, sharded=True) as each:
+            for _, batch, samples in each:
+                with self._watch.watching(batch):
+                    results = self.score_batch(batch, samples)
+                others = [(dict(logged), samples)]
+                logged.clear()
+                if metrics.names:
+                    pair = objective.metric_inputs(batch, results[0].outputs)
+                    others += metrics.averaged(*pair, samples, objective.criterion)
+                    if ranks.size == 1:
+                        metrics.update(*pair)
+                    elif metrics.objects:
+                        for_objects.append(map_tensors(torch.Tensor.cpu, pair))
+                check_names([(results[0].values, 0), *others, (metrics.objects, 0)])
+                tally.add([*((losses.values, losses.weight) for losses in results), *others])
+            if ranks.size > 1:
+                tallies, pairs = zip(*ranks.gather((tally, for_objects)), strict=True)
+                tally.merged(tallies)
+                for pair in (pair for of_one_rank in pairs for pair in of_one_rank):
+                    metrics.update(*map_tensors(lambda tensor: tensor.to(self._hardware.device), pair))
+            if not tally.sums:
+                raise DatasetError("The evaluation gave no losses: there were no batches, or eval_step returned None.")
+            tally.add([(metrics.compute(), 1)])
+        self._watch.finish()
+        return tally.means(self._groups)
+
+    def predict(self, source: Source, before_batch: BeforeBatch) -> Any:
+        """The outputs for all samples, joined in order on the CPU."""
+        outputs, sizes, step = [], [], self._objective.recipe.predict_step
+        with self.one_pass(source, before_batch, sharded=False) as each:
+            for _, batch, samples in each:
+                outputs.append(on_cpu(self._forward(step, batch)))
+                sizes.append(samples)
+            count = len(outputs)
+            if count > 1 and set(sizes) == {samples} and is_ambiguous(outputs[-1], samples):
+                with contextlib.suppress(Exception):  # not every model takes a batch of another size
+                    other, size = source.resized_batch() or (None, samples - 1)
+                    other = rows_of(batch, samples, slice(1, None)) if other is None else self._objective.prepare(other)
+                    outputs_there = on_cpu(self._forward(step, other))
+                    if size and _shapes(outputs_there) != _shapes(outputs[-1]):  # else it has missed the samples
+                        outputs.append(outputs_there)
+                        sizes.append(size)
+        return joined(outputs, sizes, count)
+
+
+def _shapes(outputs: Any) -> list[Any]:
+    return [tensor.shape for tensor in tensors_in(outputs)]

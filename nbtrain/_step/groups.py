@@ -1,0 +1,262 @@
+"""One optimizer with its schedule and clipping, and the live edits made to them."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.optim import lr_scheduler
+
+from nbtrain._config.values import jsonable
+from nbtrain._nested import deep_copy
+from nbtrain._step.shortcuts import DirectStep, norm_on_cpu
+from nbtrain.io._format import MACHINE_FLAGS
+from nbtrain.io._plain import is_savable
+from nbtrain.optim._configured import schedule_length
+from nbtrain.optim._schedules import extend_schedule
+from nbtrain.recipes import Recipe
+
+
+@dataclass(frozen=True)
+class Built:
+    """How an optimizer and its schedule were built. A load compares this with what the saved run's code had built."""
+
+    defaults: dict[str, Any]
+    rates: list[float]
+    schedule: dict[str, Any]
+    by_trainer: bool  # and not by the user, so its parameters are ours to change
+    takes_all: bool  # its first parameter group was given all parameters that the recipe has for it
+
+    @classmethod
+    def of(cls, optimizer: Any, scheduler: Any, *, by_trainer: bool, wanted: Sequence[Any]) -> "Built":
+        defaults = {key: value for key, value in getattr(optimizer, "defaults", {}).items() if key not in MACHINE_FLAGS}
+        rates = [float(part.get("initial_lr", part.get("lr")) or 0) for part in optimizer.param_groups]
+        arguments = set(inspect.signature(type(scheduler).__init__).parameters) - {"last_epoch", "lr_lambda"}
+        schedule = {key: value for key, value in getattr(scheduler, "__dict__", {}).items() if key in arguments}
+        takes_all = list(map(id, optimizer.param_groups[0]["params"])) == list(map(id, wanted))
+        return cls(_savable(defaults), rates, jsonable(_savable(schedule)), by_trainer, takes_all)
+
+
+class Group:
+    """A schedule knows nothing of edits. It goes on with its own `_raw` rates, and we scale what it sets."""
+
+    def __init__(
+        self, name: str, optimizer: Any, scheduler: Any, built: Built, *, per_update: bool, holds: bool
+    ) -> None:
+        self.name, self.optimizer, self.scheduler, self.built = name, optimizer, scheduler, built
+        self.loss_key = f"loss_{name}" if name.isdigit() else f"{name}_loss"
+        self.per_update = per_update and scheduler is not None
+        self.holds = holds or isinstance(scheduler, lr_scheduler.OneCycleLR)  # keep the last rate past the end
+        self.is_plateau = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        self.needs_closure = closure is not None and closure.default is closure.empty
+        self.configured_clip: float | None = None
+        self.edited_clip: float | None = None
+        self._raw: list[float] | None = None
+        self._scales: list[float | None] = []
+        self._before_zero: dict[str, list[float]] = {}  # each parameter group's rate or decay, while all are 0
+        self.step_optimizer = DirectStep(optimizer).step
+        self.follow_parameter_groups()
+
+    def follow_parameter_groups(self) -> None:
+        """List the optimizer's parameters again, and give a parameter group that is new a place in the schedule."""
+        parts = self.optimizer.param_groups
+        self.parameters: list[torch.Tensor] = [p for part in parts for p in part["params"]]
+        self._is_on_cpu = all([p.is_cpu for p in self.parameters])
+        if self.scheduler is not None:
+            extend_schedule(self.scheduler, self.scheduled_rates()[0])
+        if self._raw is not None:
+            self._scales = [*self._scales, *[1.0] * len(parts)][: len(parts)]
+            self._raw = [*self._raw, *self.rates()[len(self._raw) :]][: len(parts)]
+
+    def regroup(self, count: int, added: Sequence[list[Any]]) -> None:
+        """Keep the first so many parameter groups, and add these."""
+        parts = self.optimizer.param_groups
+        del parts[count:]
+        moved = {parameter for parameters in added for parameter in parameters}
+        for part in parts:
+            part["params"][:] = [parameter for parameter in part["params"] if parameter not in moved]
+        for parameters in added:
+            self.optimizer.add_param_group({"params": parameters})
+        self.follow_parameter_groups()
+
+    def parameter_group_names(self) -> list[str]:
+        """Their "name" entries if all have one of their own, else their numbers."""
+        names = [part.get("name") for part in self.optimizer.param_groups]
+        are_good = all(isinstance(name, str) for name in names) and len(set(names)) == len(names)
+        return names if are_good else list(map(str, range(len(names))))
+
+    def fit_state_to_parameters(self) -> None:
+        """Give the optimizer's state its parameter's device, dtype and memory layout, which fused kernels rely on."""
+        for part in self.optimizer.param_groups:
+            for parameter in part["params"]:
+                state = getattr(self.optimizer, "state", {}).get(parameter, {})
+                for key, value in state.items():
+                    if type(value) is torch.Tensor and value.is_floating_point() and value.layout is torch.strided:
+                        state[key] = _fitted(value, key, parameter, part)
+
+    @property
+    def lr(self) -> float:
+        return float(self.optimizer.param_groups[0].get("lr") or 0)
+
+    @property
+    def clip(self) -> float | None:
+        """The largest gradient norm; None or 0 for no clipping."""
+        return self.configured_clip if self.edited_clip is None else self.edited_clip
+
+    @property
+    def length(self) -> int | None:
+        return schedule_length(self.scheduler)
+
+    def gradient_norm(self) -> torch.Tensor | float:
+        gradients = [g.coalesce().values() if g.is_sparse else g for p in self.parameters if (g := p.grad) is not None]
+        if not gradients:
+            return 0.0
+        if self._is_on_cpu and not self.clip:
+            return norm_on_cpu(gradients)
+        return torch.nn.utils.get_total_norm(gradients)
+
+    def clip_gradients(self, norm: torch.Tensor) -> None:
+        sparse = any(p.grad is not None and p.grad.is_sparse for p in self.parameters)
+        torch.nn.utils.clip_grads_with_norm_(self.parameters, self.clip or 0, norm, foreach=False if sparse else None)
+
+    def rates(self) -> list[float]:
+        return [float(part.get("lr") or 0) for part in self.optimizer.param_groups]
+
+    def scheduled_rates(self) -> list[float]:
+        """The rates as they would be without edits."""
+        return self._raw or self.rates()
+
+    def set_lr(self, lr: float) -> None:
+        """Give the first parameter group this rate, and keep the others in proportion."""
+        initial = [float(part.get("initial_lr", 0)) for part in self.optimizer.param_groups]
+        now = self._last_non_zero("lr", self.rates(), lr)
+        basis = now if now[0] else initial
+        self.set_rates([lr * (rate / basis[0]) if basis[0] else lr for rate in basis])
+
+    def set_weight_decay(self, decay: float) -> None:
+        """Parameter groups that the user has exempted from decay, such as biases and norms, stay exempt."""
+        parts = self.optimizer.param_groups
+        basis = self._last_non_zero("weight_decay", [part["weight_decay"] for part in parts], decay)
+        for part, old in zip(parts, basis, strict=True):
+            if old or not any(basis):
+                part["weight_decay"] = decay
+
+    def set_clip(self, limit: float) -> None:
+        self.edited_clip = limit
+
+    def _last_non_zero(self, name: str, now: list[float], new: float) -> list[float]:
+        """The values to keep in proportion. An edit to 0 would lose the proportions, so they are remembered."""
+        remembered = self._before_zero.pop(name, [])
+        basis = remembered + now[len(remembered) :] if not any(now[: len(remembered)]) else now
+        if not new:
+            self._before_zero[name] = basis
+        return basis
+
+    def set_rates(self, rates: list[float]) -> None:
+        if self.scheduler is not None:
+            self._raw = self.scheduled_rates()
+            # While the schedule is at zero there is no ratio; it is taken from the schedule's next rate.
+            self._scales = [rate / raw if raw else None for rate, raw in zip(rates, self._raw, strict=False)]
+        self._write(rates)
+
+    def step_schedule(self, score: float | None = None) -> None:
+        scheduler = self.scheduler
+        if scheduler is None or (self.is_plateau and score is None):
+            return
+        if self.holds and (length := self.length) is not None and scheduler.last_epoch + 1 >= length:
+            return
+        self.optimizer._opt_called = True  # or torch warns after an update that was skipped or made before a load
+        if self._raw is None:
+            scheduler.step(*([score] if self.is_plateau else []))
+            return
+        edited = self.rates()
+        self._write(self._raw)
+        try:
+            scheduler.step(*([score] if self.is_plateau else []))
+            self._raw = self.rates()
+            for index, (raw, scale) in enumerate(zip(self._raw, self._scales, strict=False)):
+                if scale is not None:
+                    edited[index] = raw * scale
+                elif raw:
+                    self._scales[index] = edited[index] / raw
+        finally:
+            self._write(edited)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "optimizer": type(self.optimizer).__name__,
+            "defaults": self.built.defaults,
+            "built_rates": self.built.rates,
+            "built_schedule": self.built.schedule,
+            "before_zero": self._before_zero,
+            "scheduler": None if self.scheduler is None else type(self.scheduler).__name__,
+            "schedule": _schedule_state(self.scheduler),
+            "raw": self._raw,
+            "scales": self._scales,
+            "clip": self.edited_clip,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take copies of the edits and, if it is of the same kind, of the schedule's state."""
+        self.edited_clip, self._raw, self._scales = state["clip"], None, []
+        self._before_zero = deep_copy(state.get("before_zero", {}))
+        if state["schedule"] is not None and state["scheduler"] == type(self.scheduler).__name__:
+            _load_schedule(self.scheduler, deep_copy(state["schedule"]))
+            self._raw, self._scales = deep_copy(state["raw"]), list(state["scales"])
+
+    def load_optimizer(self, state: Mapping[str, Any]) -> None:
+        """Take a copy of an optimizer's state, but keep our own way of computing, such as `fused`."""
+        state = deep_copy(state)
+        if "param_groups" in state and len(state["param_groups"]) == len(self.optimizer.param_groups):
+            state["param_groups"] = [
+                {**own, **{key: value for key, value in theirs.items() if key not in MACHINE_FLAGS}}
+                for own, theirs in zip(self.optimizer.param_groups, state["param_groups"], strict=True)
+            ]
+        self.optimizer.load_state_dict(state)
+        self.fit_state_to_parameters()
+
+    def _write(self, rates: list[float]) -> None:
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
+            if isinstance(group["lr"], torch.Tensor):
+                group["lr"].fill_(rate)
+            else:
+                group["lr"] = rate
+
+
+def alternate(recipe: Recipe, groups: Sequence[Group]) -> bool:
+    """Whether each group has a forward pass of its own."""
+    return len(groups) > 1 and recipe.order == "alternating"
+
+
+def _fitted(value: torch.Tensor, key: str, parameter: torch.Tensor, part: Mapping[str, Any]) -> torch.Tensor:
+    if key == "step":  # torch keeps it on the CPU, unless a kernel reads it
+        return value.to(parameter.device if part.get("fused") or part.get("capturable") else "cpu")
+    if value.shape != parameter.shape or type(parameter) is not torch.nn.Parameter or parameter.is_sparse:
+        return value.to(parameter.device) if value.dim() else value
+    # Optimizers other than torch's may keep the state of half-precision weights in float32 on purpose.
+    dtype = parameter.dtype if {"fused", "foreach"} & part.keys() and not parameter.is_complex() else value.dtype
+    if (value.device, value.dtype, value.stride()) == (parameter.device, dtype, parameter.stride()):
+        return value
+    return torch.empty_like(parameter, dtype=dtype).copy_(value)
+
+
+def _savable(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Without functions and objects, which the constructor supplies again."""
+    return {key: value for key, value in state.items() if is_savable(value)}
+
+
+def _schedule_state(scheduler: Any) -> dict[str, Any] | None:
+    if not hasattr(scheduler, "state_dict"):
+        return None
+    state = scheduler.state_dict()
+    inner = {k: _schedule_state(v) for k, v in state.items() if isinstance(v, lr_scheduler.LRScheduler)}
+    return {**_savable(state), **inner}
+
+
+def _load_schedule(scheduler: Any, state: dict[str, Any]) -> None:
+    for key in list(state):
+        if isinstance(inner := getattr(scheduler, key, None), lr_scheduler.LRScheduler):  # a warm-up wrapper's
+            _load_schedule(inner, state.pop(key))
+    scheduler.load_state_dict(state)

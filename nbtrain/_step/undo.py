@@ -1,0 +1,114 @@
+"""A copy of whatever a forward pass may change, from before work that may have to be undone."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from nbtrain._compat.huggingface import pretrained_parts
+from nbtrain._nested import deep_copy, has_state
+
+_SMALL = 2**16  # values; tensors up to this size are copied together, in one operation
+_PARAMETER_BUDGET = 2**19  # values
+
+
+class Undo:
+    """Covers the buffers and extra state of the model and the criteria, and the recipe's state.
+
+    It also covers parameters that got no gradient in the last step, as far as the budget goes and outside pretrained
+    models, since those are the ones that a forward pass updates itself: codebooks, and averaged teachers.
+    """
+
+    def __init__(self, roots: Sequence[nn.Module], recipe: Any) -> None:
+        modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
+        self._slots = [(module, name) for module in modules for name in module._buffers]
+        self._with_extra_state = [m for m in modules if type(m).set_extra_state is not nn.Module.set_extra_state]
+        self._parts = [recipe] if has_state(recipe) else []
+        pretrained = {p for root in roots for part in pretrained_parts(root) for p in part.parameters()}
+        found = {p: None for module in modules for p in module._parameters.values() if p is not None}
+        self._parameters = [p for p in found if p not in pretrained]
+        self._buffers: list[Any] = []
+        # A forward pass may also put a new parameter in an old one's place.
+        self._members = [(m._parameters, dict(m._parameters)) for m in modules if m._parameters]
+        self._small: list[tuple[list[torch.Tensor], list[torch.Size], torch.Tensor]] = []
+        self._large: dict[torch.Tensor, tuple[torch.Tensor, int]] = {}  # a copy, and the version that it is of
+        self._tables: set[torch.Tensor] = set()
+        self._states: list[Any] = []
+
+    def keep(self) -> None:
+        idle = [p for p in self._parameters if p.grad is None]
+        if self._slots or idle or self._small or self._large:
+            self._buffers = [module._buffers.get(name) for module, name in self._slots]
+            with torch.no_grad():
+                self._copy([*self._buffers, *_within_budget(idle)])
+        if self._parts or self._with_extra_state:
+            states = [part.state_dict() for part in self._parts] + [m.get_extra_state() for m in self._with_extra_state]
+            self._states = deep_copy(states, to_cpu=False)
+
+    def restore(self) -> None:
+        self._restore(lambda tensor: True)
+
+    def restore_all_but_trainable(self) -> None:
+        """Between the passes of an optimizer that is searching along a line, and so owns the trainable parameters."""
+        self._restore(lambda tensor: not tensor.requires_grad)
+
+    def _restore(self, is_wanted: Callable[[torch.Tensor], bool]) -> None:
+        for (module, name), buffer in zip(self._slots, self._buffers, strict=False):
+            module._buffers[name] = buffer
+        for slots, members in self._members:
+            slots.update(members)
+        for tensors, shapes, flat in self._small:
+            for tensor, shape, values in zip(tensors, shapes, flat.split([s.numel() for s in shapes]), strict=True):
+                if is_wanted(tensor):
+                    _put(tensor, values.view(shape))
+        for tensor, (copy, version) in self._large.items():
+            if is_wanted(tensor) and (tensor not in self._tables or tensor._version != version):
+                _put(tensor, copy)
+        setters = [part.load_state_dict for part in self._parts] + [m.set_extra_state for m in self._with_extra_state]
+        for put, state in zip(setters, deep_copy(self._states, to_cpu=False), strict=False):
+            put(state)
+
+    def _copy(self, tensors: list[Any]) -> None:
+        alike: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
+        before, self._large = self._large, {}
+        for tensor in tensors:
+            if tensor is None or nn.parameter.is_lazy(tensor) or tensor.is_inference():
+                continue
+            if tensor.layout is torch.strided and tensor.numel() <= _SMALL and tensor.data_ptr():
+                alike.setdefault((tensor.device, tensor.dtype), []).append(tensor)
+            else:
+                self._large[tensor] = self._large_copy(tensor, before.pop(tensor, None))
+        self._small = [
+            (group, [t.shape for t in group], torch.cat([t if t.dim() == 1 else t.reshape(-1) for t in group]))
+            for group in alike.values()
+        ]
+
+    def _large_copy(self, tensor: torch.Tensor, kept: tuple[torch.Tensor, int] | None) -> tuple[torch.Tensor, int]:
+        """A change through `.data` leaves no sign, so only a buffer that is not saved is taken for a constant table."""
+        if kept is None:
+            unsaved = (m._buffers.get(name) for m, name in self._slots if name in m._non_persistent_buffers_set)
+            self._tables = {table for table in unsaved if table is not None}
+        elif tensor in self._tables and tensor._version == kept[1]:
+            return kept
+        return tensor.detach().clone(), tensor._version
+
+
+def _within_budget(parameters: list[Any]) -> list[Any]:
+    """The smallest of them."""
+    chosen, total = [], 0
+    ordinary = [p for p in parameters if not nn.parameter.is_lazy(p) and p.layout is torch.strided and p.data_ptr()]
+    for parameter in sorted(ordinary, key=torch.Tensor.numel):
+        total += parameter.numel()
+        if total > _PARAMETER_BUDGET:
+            break
+        chosen.append(parameter)
+    return chosen
+
+
+def _put(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    """Through `.data`, so that a graph which the user still holds stays valid."""
+    if tensor.shape != values.shape or tensor.layout is not torch.strided or 0 in tensor.stride():
+        tensor.data = values.clone()
+    else:
+        tensor.data.copy_(values)

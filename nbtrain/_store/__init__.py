@@ -1,0 +1,1 @@
+"""A run's state: in memory as snapshots, and on disk as the run's folder. It fires no hooks."""
