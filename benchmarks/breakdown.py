@@ -9,11 +9,13 @@ import torch
 from benchmarks import loops
 from benchmarks.limits import timed
 from benchmarks.timing import scratch_folder
-from nbtrain._engine import edits, loop, saving, update
-from nbtrain._engine.snapshots import Timeline
+from nbtrain._control.saving import Saving
+from nbtrain._loop import loop
+from nbtrain._step import update
 from nbtrain._step.groups import Group
+from nbtrain._step.shortcuts import DirectStep
+from nbtrain._store.snapshots import Snapshots
 from nbtrain.data import _workers
-from nbtrain.optim._direct import DirectStep
 
 PARTS: dict[str, list[tuple[Any, str]]] = {
     "loading and collating": [(_workers.Fetcher, "__getitem__")],
@@ -26,8 +28,8 @@ PARTS: dict[str, list[tuple[Any, str]]] = {
     "seeding the fetch": [(_workers, "seed_all")],
     "seeding the step": [(loop, "seed_all")],
     "the gradient norm, for the guard": [(Group, "gradient_norm")],
-    "best models and the last checkpoint": [(edits, "apply_queued"), (saving.Saver, "save")],
-    "snapshots": [(Timeline, "consider")],
+    "best models and the last checkpoint": [(Saving, "keep_best"), (Saving, "save")],
+    "snapshots": [(Snapshots, "consider")],
 }
 
 

@@ -17,7 +17,7 @@ import nbtrain
 from benchmarks import loops
 from benchmarks.timing import Job, interleaved, report, scratch_folder
 from nbtrain import Trainer
-from nbtrain._engine.snapshots import Timeline
+from nbtrain._store.snapshots import Snapshots
 
 IMPORT = "import time, torch; began = time.perf_counter(); import nbtrain; print(time.perf_counter() - began)"
 
@@ -27,7 +27,7 @@ def aged(steps: int) -> Trainer:
     trainer = Trainer(loops.mlp(), loops.TRAIN, loss=loops.LOSS, display="none", device="cpu", save_checkpoints=False)
     for step, loss in enumerate(torch.rand(steps).tolist(), 1):
         trainer.history._record(step, "", {"train/loss": loss, "lr": 1e-3, "grad_norm": loss})
-    trainer._run.progress.step = steps
+    trainer._loop.progress.step = steps
     return trainer
 
 
@@ -75,7 +75,7 @@ def main() -> None:
         size = sum(sys.getsizeof(part) for pair in old.history._series.values() for part in pair)
         print(f"\nThe history takes {size / sum(map(len, old.history.values())):.1f} bytes a value")
         spent: list[float] = []
-        with mock.patch.object(Timeline, "consider", timed(Timeline.consider, spent)):
+        with mock.patch.object(Snapshots, "consider", timed(Snapshots.consider, spent)):
             total: list[float] = []
             timed(loops.fit(epochs=150), total)()
         print(f"Snapshots take {sum(spent) / total[0]:.1%} of the time")

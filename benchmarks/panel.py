@@ -12,7 +12,6 @@ from benchmarks.limits import aged
 from benchmarks.timing import Job, interleaved, report, scratch_folder
 from nbtrain._ui import figures
 from nbtrain._ui.chart import Chart
-from nbtrain._ui.readout import read
 
 ROOT = Path(__file__).parents[1]
 EPOCHS = 150
@@ -23,18 +22,18 @@ from benchmarks import limits, loops
 from nbtrain._ui.display import Display
 torch.set_num_threads(1)
 spent = []
-for name in ("begin", "poll", "end", "_settle"):
+for name in ("begin", "poll", "end", "_end_cell"):
     setattr(Display, name, limits.timed(getattr(Display, name), spent))
 """
 
 
 def frames() -> None:
     def drawing(steps: int) -> Any:
-        run, chart = aged(steps)._run, Chart(live=True)
+        trainer, chart = aged(steps), Chart(live=True)
 
         def job() -> None:
-            run.history._record(run.progress.step, "", {"train/loss": 0.5})
-            figures.png(chart.frame(read(run), log=False, rates=False))
+            trainer.history._record(trainer.total_steps_done, "", {"train/loss": 0.5})
+            figures.png(chart.frame(trainer._display.read(), log=False, rates=False))
 
         return lambda: job
 

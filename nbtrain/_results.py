@@ -24,6 +24,7 @@ class StepResult:
     loss, metrics: measured before the update. `metrics` has every other loss and metric by name.
     lr, grad_norm: the rate used and the gradient norm before clipping, for the first optimizer.
     batch, outputs: the step's batch and the model's outputs, detached. With accumulation, the last of the window.
+    seconds: the time since the step before, with hooks and evaluation. Time outside training calls is left out.
     """
 
     step: int
@@ -34,6 +35,7 @@ class StepResult:
     batch: Any
     outputs: Any
     _layers: Callable[[], Layers] | None = None
+    seconds: float = 0.0
 
     @property
     def layers(self) -> Layers:

@@ -285,7 +285,10 @@ class Trainer:
         super().__setattr__(name, value)
         if not name.startswith("_") and "_controller" in vars(self):
             parts = self._builder.parts
-            if text := assignment_notice(name, value, parts.settings, vars(self._builder.given), parts.knobs):
+            is_true = name == "device" and str(value) == str(parts.hardware.device)
+            if not is_true and (
+                text := assignment_notice(name, value, parts.settings, vars(self._builder.given), parts.knobs)
+            ):
                 self._notices.once(text)
 
     def __repr__(self) -> str:

@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import json
 import re
 import shutil
@@ -13,24 +14,64 @@ from support import ROOT, run_python, side_python
 DISPLAY_PACKAGES = {"ipywidgets", "matplotlib", "PIL", "tqdm", "IPython"}
 
 
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(path.read_text())
+    for path in ROOT.glob("nbtrain/**/*.py")
+}
+
+
+def imports_of(tree):
+    """Those in functions and under TYPE_CHECKING too."""
+    for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in SOURCES else node.module for name in names)
+
+
+def private_members_used(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr):
+            yield ast.unparse(node)
 
 
 def test_imports_point_down_the_documented_layers():
-    table = (ROOT / "docs/architecture.md").read_text().split("## Ideas")[0]
+    table = (ROOT / "docs/architecture.md").read_text().split("## Owners")[0]
     rows = re.findall(r"^\| (`.*?) \|", table, re.M)
     depth = {name: number for number, row in enumerate(rows) for name in re.findall(r"`(\w+)`", row)}
-    for path in set(ROOT.glob("nbtrain/**/*.py")) - {ROOT / "nbtrain/__init__.py"}:
-        layer = path.relative_to(ROOT / "nbtrain").parts[0].removesuffix(".py")
-        for name in imports_of(path):
+    assert set(depth) == {module.split(".")[1] for module in SOURCES.keys() - {"nbtrain"}}
+    for module in SOURCES.keys() - {"nbtrain"}:
+        layer = module.split(".")[1]
+        for name in imports_of(SOURCES[module]):
             package, *rest = name.split(".")
-            assert layer == "_ui" or package not in DISPLAY_PACKAGES, f"{path} imports {name}"
-            assert package != "nbtrain" or depth[rest[0]] >= depth[layer], f"{path} imports {name}"
+            assert layer == "_ui" or package not in DISPLAY_PACKAGES, f"{module} imports {name}"
+            assert package != "nbtrain" or depth[rest[0]] >= depth[layer], f"{module} imports {name}"
+
+
+def test_no_imports_form_a_circle():
+    graph = {module: SOURCES.keys() & set(imports_of(tree)) for module, tree in SOURCES.items()}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(SOURCES)  # a circle raises CycleError
+
+
+def test_the_included_callbacks_use_only_what_a_users_can():
+    for module in (name for name in SOURCES if name.startswith("nbtrain.callbacks")):
+        assert [use for use in private_members_used(SOURCES[module]) if not use.startswith("self._")] == [], module
+        assert not [
+            name for name in imports_of(SOURCES[module]) if re.match(r"nbtrain\._(control|store|loop|build)", name)
+        ]
+
+
+def test_the_engine_uses_no_private_member_of_a_recipe():
+    for module in (name for name in SOURCES if not name.startswith("nbtrain.recipes")):
+        assert [use for use in private_members_used(SOURCES[module]) if re.search(r"recipe\._\w+$", use)] == [], module
+
+
+def test_the_documented_owners_exist():
+    owners = re.findall(r"^\| .* \| `(\w+)` \| `([\w/]+)\.py` \|$", (ROOT / "docs/architecture.md").read_text(), re.M)
+    assert len(owners) > 5
+    for name, path in owners:
+        assert name in [getattr(node, "name", "") for node in SOURCES[f"nbtrain.{path.replace('/', '.')}"].body]
 
 
 def test_importing_starts_no_cuda_and_loads_no_display_package():

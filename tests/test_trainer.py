@@ -1,7 +1,9 @@
 import copy
 import gc
+import inspect
 import random
 import sys
+import typing
 import weakref
 
 import numpy as np
@@ -367,3 +369,10 @@ def test_start_outside_an_event_loop_points_to_fit():
 def test_argv_is_read_only_when_asked(monkeypatch):
     monkeypatch.setattr(sys, "argv", ["kernel", "--epochs", "77"])
     assert make().config.epochs == 10
+
+
+def test_every_setting_is_a_keyword_that_shows_its_default():
+    parameters = inspect.signature(Trainer).parameters
+    for name, value in TrainerConfig().serialize().items():
+        assert name in ("optimizer", "recipe") or repr(parameters[name].default) == repr(value), name
+    assert [name for name, parameter in parameters.items() if parameter.annotation is typing.Any] == []

@@ -114,7 +114,9 @@ class Builder:
         asked = set() if is_continued else self.draft.in_code - set(coqui.unchanged_fields(self.draft.config))
         checks.report_unused_settings(self.parts, given, asked, self._notices)
 
-    def rebuilt(self, config: TrainerConfig, changed: Collection[str], *, is_first: bool = False, columns: Columns | None = None) -> Parts:
+    def rebuilt(
+        self, config: TrainerConfig, changed: Collection[str], *, is_first: bool = False, columns: Columns | None = None
+    ) -> Parts:
         """Parts for these settings, which share with the present ones whatever the changed names do not affect.
 
         `columns`: those of the frames that a saved run was trained on.
@@ -146,7 +148,9 @@ class Builder:
             groups = optimizers.build_groups(given, config, objective, self.draft.in_code, per_epoch, self._notices)
             checks.refuse_foreign_optimizer(objective, groups)
             checks.report_ownership(objective, groups, self._notices)
-        parts = self._changed(settings=settings, seed=seed, objective=objective, data=data, groups=groups, target=target)
+        parts = self._changed(
+            settings=settings, seed=seed, objective=objective, data=data, groups=groups, target=target
+        )
         checks.check_update(parts)
         optimizers.clip_limits(settings, groups)  # refuses a list of the wrong length
         return parts

@@ -51,7 +51,9 @@ class Fingerprint:
         )
 
 
-def refit(group: Group, wanted: Sequence[nn.Parameter], model: nn.Module, before: Fingerprint, notices: Notices) -> None:
+def refit(
+    group: Group, wanted: Sequence[nn.Parameter], model: nn.Module, before: Fingerprint, notices: Notices
+) -> None:
     """Follow a change of the model. `wanted` has the parameters that the recipe now gives this group."""
     optimizer = group.optimizer
     names: dict[Any, str] = {p: name for name, p in unwrap(model).named_parameters()}

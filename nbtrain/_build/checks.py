@@ -47,7 +47,9 @@ def report_ownership(objective: Objective, groups: Sequence[Group], notices: Not
     if doubled := [name for name, p in named if owners[p] > 1]:
         notices.once(f"These parameters are in two optimizers, so both update them: {some(doubled)}.")
     of_model = set(objective.model.parameters())
-    of_loss = [(f"{type(one).__name__}.{name}", p) for one in objective.criteria() for name, p in one.named_parameters()]
+    of_loss = [
+        (f"{type(one).__name__}.{name}", p) for one in objective.criteria() for name, p in one.named_parameters()
+    ]
     if idle := [name for name, p in of_loss if p.requires_grad and not owners[p] and p not in of_model]:
         notices.once(
             f"The loss has parameters that are in no optimizer, so they will not train: {some(idle, 4)}. Pass an "

@@ -66,7 +66,11 @@ def listeners_of(objective: Objective, groups: Sequence[Group], callbacks: Itera
         is_callback = not any(owner is part for part in parts)
         for hook in HOOKS:
             method = getattr(owner, hook, None)
-            if callable(method) and not hasattr(method, "_does_nothing") and (is_callback or _takes_one_argument(method)):
+            if (
+                callable(method)
+                and not hasattr(method, "_does_nothing")
+                and (is_callback or _takes_one_argument(method))
+            ):
                 listeners[hook].append(objective.conventions.as_listener(method) if owner is model else method)
     return listeners
 

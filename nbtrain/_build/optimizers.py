@@ -146,7 +146,9 @@ def _options_for(
 
 def _from_function(function: Callable[..., Any], model: nn.Module, parameters: Any, options: dict[str, Any]) -> Any:
     """It gets the parameters, or the model if that is what it names."""
-    first = model if next(iter(inspect.signature(function).parameters), None) in ("model", "module", "net") else parameters
+    first = (
+        model if next(iter(inspect.signature(function).parameters), None) in ("model", "module", "net") else parameters
+    )
     try:
         inspect.signature(function).bind(first, **options)
     except TypeError as error:

@@ -38,7 +38,9 @@ class Draft:
     def mark_seen(self) -> None:
         """The run has taken the values as they now stand."""
         values = {**self.config._extra, **{name: vars(self.config)[name] for name in _FIELDS}}
-        self._seen = {name: copy.copy(value) if type(value) in (list, dict) else value for name, value in values.items()}
+        self._seen = {
+            name: copy.copy(value) if type(value) in (list, dict) else value for name, value in values.items()
+        }
         self._containers = [name for name in _FIELDS if type(values[name]) in (list, dict)]
         self.config._assigned.clear()
 

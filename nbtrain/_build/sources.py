@@ -16,7 +16,9 @@ from nbtrain.data._sources import Source
 from nbtrain.recipes._base import Recipe, check_first_batches, has_own_step
 
 
-def build_sources(given: Arguments, settings: TrainerConfig, objective: Objective, columns: Columns, seed: int, ranks: int) -> Sources:
+def build_sources(
+    given: Arguments, settings: TrainerConfig, objective: Objective, columns: Columns, seed: int, ranks: int
+) -> Sources:
     """The training and evaluation sources, each checked on a batch if one can be had for free."""
     recipe = objective.recipe
     with KeptRandomState():

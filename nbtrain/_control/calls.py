@@ -46,7 +46,7 @@ class Calls:
         """At the start of a call, and of each slice of a background run."""
         release_last_failure()
         self.loop.enter_training_mode()
-        self.saving.restart_clock()
+        self.loop.restart_clock()
 
     def conclude(self, call: Call, ending: End) -> RunResult:
         """Save as the ending demands, and tell the view."""

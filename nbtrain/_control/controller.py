@@ -42,7 +42,7 @@ class Controller:
         self.requests = Requests(builder, loop, dispatcher, follower, saving, self.activity, self.inbox, notices)
         shared = (self.activity, self.inbox, self.driver)
         calls = Calls(builder, loop, dispatcher, files, saving, self.requests, *shared, notices)
-        self._training = Training(builder, loop, dispatcher, self.snapshots, saving, self.requests, calls, *shared)
+        self._training = Training(builder, loop, dispatcher, self.snapshots, self.requests, calls, *shared)
         self.rewinder = Rewinder(builder, loop, files, self.snapshots, saving, follower, *shared, notices)
 
     @property

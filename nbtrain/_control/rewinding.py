@@ -173,6 +173,7 @@ class Rewinder:
     def _replay(self, line: Line, start: Snapshot, step: int) -> Replay:
         self._put(line, start)
         self.loop.enter_training_mode()
+        self.loop.restart_clock()
         replay = Replay(line, start, step, self.loop, self.inbox, self._after_transition)
         try:
             ending = self.driver.drive(Call("replay", "steps", step), self.loop, replay)

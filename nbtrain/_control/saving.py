@@ -35,7 +35,7 @@ class Saving:
         self._best: Snapshot | None = None
         self._best_due = 0.0
         self._last_chance: Any = None  # writes the best model if nothing else does
-        self._seconds_trained = self._last_tick = 0.0
+        self._seconds_trained = 0.0
         self.is_announcing = False  # on_checkpoint is being fired
 
     @property
@@ -54,14 +54,10 @@ class Saving:
             if self._activity.background_call is None:
                 self._files.release()
 
-    def restart_clock(self) -> None:
-        """Time has passed that was not training."""
-        self._last_tick = time.monotonic()
-
     def count_step(self) -> bool:
         """After an update. Returns whether a checkpoint is due."""
-        now, settings = time.monotonic(), self._builder.parts.settings
-        self._seconds_trained, self._last_tick = self._seconds_trained + now - self._last_tick, now
+        last, settings = self._loop.last, self._builder.parts.settings
+        self._seconds_trained += last.seconds if last else 0.0
         every = settings.save_step
         is_due = self._loop.progress.step % every == 0 if every else self._seconds_trained >= EVERY_SECONDS
         return is_due and settings.save_checkpoints

@@ -15,7 +15,6 @@ from nbtrain._control.calls import Calls
 from nbtrain._control.commands import End, Inbox
 from nbtrain._control.driver import Driver, Next
 from nbtrain._control.requests import Requests
-from nbtrain._control.saving import Saving
 from nbtrain._errors import TrainingInterrupted
 from nbtrain._loop.dispatcher import Dispatcher
 from nbtrain._loop.loop import Loop
@@ -33,7 +32,6 @@ class Training:
     loop: Loop
     dispatcher: Dispatcher
     snapshots: Snapshots
-    saving: Saving
     requests: Requests
     calls: Calls
     activity: Activity
@@ -90,7 +88,7 @@ class Training:
             call.burst = None
             self.driver.view.changed()
         self.driver.view.wait()
-        self.saving.restart_clock()
+        self.loop.restart_clock()
         return True
 
     def _drive(self, call: Call, deadline: float, obey_click: ObeyClick) -> End | None:

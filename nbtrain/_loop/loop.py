@@ -1,6 +1,7 @@
 """The one loop. `advance` makes a single transition: start an epoch, update, end its training, evaluate, or end it."""
 
 import math
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -35,6 +36,7 @@ class Loop:
         self._is_evaluating = False
         self._has_new_best = False
         self._rates_after_epoch: dict[str, float] = {}
+        self._last_tick = time.monotonic()
 
     def is_settled(self) -> bool:
         """Whether the last step's evaluation and epoch end are done, so that a call may return here."""
@@ -68,6 +70,10 @@ class Loop:
             seed_all(derive(parts.seed, hook), self.progress.step, parts.hardware.accelerators)
             self._dispatcher.fire(listeners)
             self._builder.follow_model()
+
+    def restart_clock(self) -> None:
+        """Time has passed that was not training."""
+        self._last_tick = time.monotonic()
 
     def enter_training_mode(self) -> None:
         parts = self._builder.parts
@@ -179,7 +185,9 @@ class Loop:
         loss = values.pop("loss")
         if loss < 0 and (text := negative_loss_notice(self._builder.parts.objective.criterion)):
             self._notices.once(text)
-        self.last = StepResult(progress.step, loss, values, lr, norm, update.batch, update.outputs, layers)
+        before, self._last_tick = self._last_tick, time.monotonic()
+        seconds = self._last_tick - before
+        self.last = StepResult(progress.step, loss, values, lr, norm, update.batch, update.outputs, layers, seconds)
 
     def _evaluates(self) -> bool:
         return self._dispatcher is not None and self._builder.parts.evaluates

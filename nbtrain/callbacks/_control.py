@@ -1,7 +1,6 @@
 """Callbacks that pause, save or stop."""
 
 import numbers
-import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -85,23 +84,13 @@ class Checkpoint(Callback):
             raise ConfigError("Checkpoint needs every_steps=, every_epochs= or every_seconds=.")
         self._steps, self._epochs = positive("every_steps", every_steps), positive("every_epochs", every_epochs)
         self._seconds = positive("every_seconds", every_seconds, numbers.Real)
-        self._clock = PerTrainer(seconds=0.0, began=0.0)
-
-    def on_train_step_start(self, trainer: Any) -> None:
-        self._clock.of(trainer)["began"] = time.monotonic()
-
-    on_eval_start = on_train_step_start
-
-    def _count_time(self, trainer: Any) -> None:
-        clock = self._clock.of(trainer)
-        clock["seconds"] += 0.0 if trainer.replaying else time.monotonic() - clock["began"]
-
-    on_eval_end = _count_time
+        self._clock = PerTrainer(seconds=0.0)
 
     def on_train_step_end(self, trainer: Any) -> None:
-        self._count_time(trainer)
+        clock = self._clock.of(trainer)
+        clock["seconds"] += 0.0 if trainer.replaying else trainer.last.seconds
         by_steps = self._steps and trainer.total_steps_done % self._steps == 0
-        if by_steps or (self._seconds and self._clock.of(trainer)["seconds"] >= self._seconds):
+        if by_steps or (self._seconds and clock["seconds"] >= self._seconds):
             trainer.save(keep=False)
 
     def on_epoch_end(self, trainer: Any) -> None:

@@ -338,3 +338,15 @@ def test_a_stateful_loader_resumes_exactly(loader, stop):
     resumed.load(first.save())
     resumed.step(20 - stop)
     assert_same_run(resumed, straight(20, train=loader()))
+
+
+def test_a_schedule_free_optimizer_that_the_user_has_switched_or_given_other_weights():
+    trainer, other = make(plain_net, optimizer=schedulefree.AdamWScheduleFree), make(plain_net, training_seed=2)
+    scores = trainer.fit(1).metrics
+    trainer.optimizer.eval()
+    for_use = weights(trainer)
+    assert trainer.eval() == scores
+    assert_equal(weights(trainer), for_use)
+    trainer.step()
+    trainer.restore_model(other.save())
+    assert trainer.eval() == other.eval()

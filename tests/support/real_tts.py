@@ -231,3 +231,12 @@ def test_the_other_families_resume_bit_for_bit(clips, name, monkeypatch):
         schedule = trainer.model.noise_level
         assert list(trainer.test_run()["audios"]) == ["test_0/audio"]
         assert_equal(trainer.model.noise_level, schedule)
+
+
+def test_an_assignment_reaches_the_config_that_the_model_reads(capsys):
+    config = register_config("glow_tts")()
+    model = setup_model(config)
+    trainer = Trainer(model, config=config, display="none", lr=0.5)
+    trainer.config.max_audio_len, trainer.config.batch_size = 1000, 3
+    trainer.save()
+    assert (model.config.max_audio_len, model.config.batch_size) == (1000, 3)

@@ -203,3 +203,13 @@ def test_a_rate_set_after_an_interrupt_at_an_epochs_end_is_the_next_steps(hook, 
     for one in (trainer, reference):
         one.rewind(6)
     assert_same_run(trainer, reference)
+
+
+def test_an_edit_from_the_interrupts_hook_is_in_its_checkpoint():
+    hooks = [
+        at_step(2, lambda _: signal.raise_signal(signal.SIGINT)),
+        {"on_keyboard_interrupt": lambda t: t.set(lr=0.5)},
+    ]
+    resumed = make()
+    resumed.load(make(callbacks=hooks, raise_on_interrupt=False).fit(1).checkpoint)
+    assert resumed.step().lr == 0.5

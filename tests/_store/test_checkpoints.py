@@ -161,7 +161,7 @@ def save(contents, file):
         return real(contents, Doomed())
     real(contents, file)
 torch.save = save
-from test_checkpoints import heavy
+from _store.test_checkpoints import heavy
 heavy(save_step=1).step(2)
 """
 

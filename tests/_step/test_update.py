@@ -286,3 +286,37 @@ def test_fp16_weights_train_without_a_scaler_and_the_better_way_is_named(capsys)
     before = trainer.eval()["loss"]
     assert trainer.fit(6).metrics["loss"] < before
     assert capsys.readouterr().out.count("call model.float()") == 1
+
+
+@pytest.mark.parametrize("owner", ["recipe", "model"])
+def test_a_failed_step_keeps_the_parameters_that_the_optimizer_has(owner):
+    class Tempered(Recipe):
+        def __init__(self):
+            self.temperature = nn.Parameter(torch.ones(()))
+
+        def state_dict(self):
+            return {"temperature": self.temperature.detach().clone()}
+
+        def load_state_dict(self, state):
+            self.temperature.data.copy_(state["temperature"])
+
+        def train_step(self, batch, criterion, optimizer_idx=None):
+            if failures and self.trainer.total_steps_done == 2:
+                if owner == "model":
+                    self.model[0].bias = nn.Parameter(torch.zeros(8))
+                raise failures.pop()
+            return None, {"loss": criterion(self.model(batch[0]) * self.temperature, batch[1])}
+
+    def build(**more):
+        recipe = Tempered()
+
+        def optimizer(parameters):
+            return torch.optim.SGD([*parameters, recipe.temperature], 0.1)
+
+        return make(plain_net, recipe=recipe, optimizer=optimizer, lr=..., **more)
+
+    failures, trainer = [ZeroDivisionError], build()
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit(1)
+    trainer.fit()
+    assert_same_run(trainer, straight(5, build))

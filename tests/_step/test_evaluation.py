@@ -273,3 +273,29 @@ def test_a_loss_with_a_parameter_that_nothing_trains_is_named(capsys):
     make(model, loss=loss, optimizer=torch.optim.SGD([*model.parameters(), *loss.parameters()], 0.01)).step()
     make(loss=Tempered().requires_grad_(False))
     assert loss.temperature != 1 and capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 4])
+@pytest.mark.parametrize("form", ["tokens flattened", "with a weight", "time first"])
+def test_predict_is_not_misled_by_a_length_that_equals_the_batch_size(form, batch_size):
+    x, weight = torch.arange(8.0 * 4).view(8, 4), torch.ones(4, 4)
+    forward = {
+        "tokens flattened": lambda rows: rows.reshape(-1, 1).expand(-1, 4),
+        "with a weight": lambda rows: (rows, weight),
+        "time first": lambda rows: rows.T,
+    }[form]
+    model = type("Net", (nn.Module,), {"forward": lambda self, rows: forward(rows)})()
+    result = make(model, None, None, batch_size=batch_size).predict(x)
+    assert_equal(*((result[0], x) if form == "with a weight" else (result, forward(x))))
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_an_own_step_that_mixes_in_place_is_noticed_and_one_that_scales_is_not(is_mixed, capsys):
+    class InPlace(Recipe):
+        def train_step(self, batch, criterion, optimizer_idx=None):
+            x, y = batch
+            x = x.lerp_(x.flip(0), 0.4) if is_mixed else (x - 1) / 255
+            return None, {"loss": criterion(self.model(x), y)}
+
+    make(recipe=InPlace).eval()
+    assert ("alters the batch" in capsys.readouterr().out) == is_mixed

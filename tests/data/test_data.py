@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
-from nbtrain import DatasetError, Recipe
+from nbtrain import CheckpointError, DatasetError, Recipe
 from nbtrain._hardware.placing import Placer
 from nbtrain.data import pad_collate
 from support import assert_equal, assert_same_run, data, make, plain_net, straight
@@ -192,10 +192,15 @@ def test_a_frames_columns_go_by_their_names():
         trainer.eval((frame(X, "abce"), Y))
 
 
-def test_a_run_resumed_on_other_columns_says_so(capsys):
-    path = make(train=(frame(X), Y)).save()
-    make(train=(frame(X)[list("dcba")], Y)).load(path)
-    assert "Give the frames the columns ['a', 'b', 'c', 'd']" in capsys.readouterr().out
+def test_a_resumed_run_takes_its_columns_in_the_saved_order():
+    first = make(train=(frame(X), Y))
+    first.step(2)
+    path, second = first.save(), make(train=(frame(X)[list("dcba")], Y))
+    second.load(path)
+    second.step(2)
+    assert_same_run(second, straight(4))
+    with pytest.raises(CheckpointError, match="lacks the columns 'd'"):
+        make(train=(frame(X, "abce"), Y)).load(path)
 
 
 @pytest.mark.parametrize(
@@ -310,3 +315,26 @@ def test_a_half_precision_model_may_be_given_the_last_item_of_a_batch_too():
             return None, {"loss": (self.model(batch[0]) - self.model(batch[1])).pow(2).mean()}
 
     assert make(plain_net().bfloat16(), (X, -X), None, recipe=TwoViews).step().loss > 0
+
+
+def test_a_frames_columns_are_matched_in_a_dict_as_in_a_tuple():
+    trainer = make(plain_net, (frame(X), Y))
+    assert_equal(trainer.predict({"input": frame(X)[list("dcba")]}), trainer.predict(X))
+
+
+def test_labels_that_are_never_scored_are_not_checked():
+    assert make(valid=(X, Y + 7), run_eval=False).fit(1).status == "finished"
+
+
+def test_a_binary_loss_of_ones_own_may_take_other_targets(capsys):
+    class Signed(nn.BCEWithLogitsLoss):
+        def forward(self, outputs, targets):
+            return super().forward(outputs, (targets + 1) / 2)
+
+    make(nn.Linear(4, 1), (X, X[:, :1].sign()), None, loss=Signed()).fit(1)
+    assert capsys.readouterr().out == ""
+
+
+def test_drop_last_beside_a_loader_is_said_to_be_unused(capsys):
+    make(train=DataLoader(TensorDataset(X, Y), 8), drop_last=True)
+    assert "Give it drop_last=True" in capsys.readouterr().out

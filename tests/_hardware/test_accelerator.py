@@ -105,11 +105,8 @@ def test_a_window_comes_to_the_device_a_batch_at_a_time(device):
     seen, most = weakref.WeakSet(), []
 
     class Watching(Recipe):
-        def _on_device(self, batch):
-            seen.add(batch[0])
-            return batch
-
         def train_step(self, batch, criterion, optimizer_idx=None):
+            seen.add(batch[0])
             most.append(len(seen))
             return super().train_step(batch, criterion)
 
@@ -249,8 +246,8 @@ def test_the_example_in_previews_docstring(device):
         names,
     )
     trainer = make(Model(), None, None, callbacks=Preview(names["samples"]))
-    ((draw, _),) = trainer._display.pictures.values()
-    draw(figure := matplotlib.figure.Figure())
+    with trainer._display.link.previewing():
+        Preview(names["samples"])._draw(trainer, figure := matplotlib.figure.Figure())
     assert figure.axes[0].images
 
 

@@ -22,7 +22,8 @@ def test_the_order_of_hooks_and_of_their_owners():
     optimizer = listening(torch.optim.SGD, "optimizer")(model.parameters(), 0.01)
     loss, callback = listening(nn.CrossEntropyLoss, "criterion")(), listening(object, "callback")()
     make(nn.DataParallel(model), data(8), loss=loss, optimizer=optimizer, callbacks=[callback]).fit(1)
-    assert log == [(hook, owner) for hook in HOOKS[:-1] for owner in ("model", "criterion", "optimizer", "callback")]
+    order = [*HOOKS[:5], "on_before_update", *HOOKS[5:7], "on_eval_start", *HOOKS[7:10], "on_fit_end"]
+    assert log == [(hook, owner) for hook in order for owner in ("model", "criterion", "optimizer", "callback")]
 
 
 def test_hook_names_are_spell_checked_on_callbacks_only():

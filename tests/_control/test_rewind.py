@@ -1,11 +1,9 @@
-import csv
 import signal
 
 import pytest
 import torch
 from torch import nn
 
-import nbtrain
 from nbtrain import ConfigError, TrainingInterrupted
 from nbtrain.callbacks import Checkpoint, EarlyStopping, PauseAt
 from support import assert_equal, assert_same_run, data, make, names_in, plain_net, straight, weights
@@ -130,62 +128,6 @@ def test_100_000_steps_stay_within_the_budget_with_snapshots_denser_near_the_pre
     assert trainer.step().loss == losses[99_000]
 
 
-@pytest.mark.parametrize("loss", [nn.CrossEntropyLoss(), lambda outputs, y: nn.functional.cross_entropy(outputs, y)])
-def test_worst_gives_the_samples_with_the_highest_loss(loss):
-    x, y = data(13, 1)
-    trainer = straight(3, loss=loss)
-    outputs = trainer.predict(x)
-    losses, indices = nn.functional.cross_entropy(outputs, y, reduction="none").topk(4)
-    worst = trainer.worst(4)
-    assert [sample.index for sample in worst] == indices.tolist()
-    assert [sample.loss for sample in worst] == pytest.approx(losses.tolist(), rel=1e-5)
-    torch.testing.assert_close(
-        (worst[0].input, worst[0].output, worst[0].target), (x[indices[0]], outputs[indices[0]], y[indices[0]])
-    )
-
-
-def test_find_lr_suggests_a_rate_that_works_and_leaves_no_trace():
-    trainer = make(plain_net, optimizer="sgd", scheduler="cosine", callbacks=[PauseAt(step=4)], batch_size=19)
-    last = trainer.step(2)
-    gradient = trainer.model[0].weight.grad.clone()
-    result = trainer.find_lr(1e-4, 100)
-    assert 0.03 < result.suggestion < 3
-    assert result._repr_png_().startswith(b"\x89PNG")
-    assert trainer.last is last and not trainer.history.events
-    assert_equal(trainer.model[0].weight.grad, gradient)
-    trainer.step(2)
-    assert_same_run(trainer, straight(4, model=plain_net, optimizer="sgd", scheduler="cosine", batch_size=19))
-
-
-def test_compare_overlays_trainers_branches_and_folders():
-    first, second = make(), make(lr=0.1, run_name="<b>$x$")
-    for trainer in (first, second):
-        trainer.fit(2)
-    first.rewind(5)
-    comparison = nbtrain.compare(first, first.branches[0], second.output_path)
-    assert [(row["steps"], row["lr"]) for row in comparison.table] == [(5, 0.01), (10, 0.01), (10, 0.1)]
-    assert comparison.table[2]["best loss"] == second.best_loss
-    assert list(comparison.table[0]) == ["run", "steps", "best loss", "lr"]
-    assert "&lt;b&gt;$x$" in comparison._repr_html_()
-    assert [len(ax.lines) for ax in comparison.plot().axes] == [3, 3]
-    with pytest.raises(ConfigError, match="trainers, branches and paths"):
-        nbtrain.compare(3)
-
-
-def test_history_exports():
-    history = straight(6, metrics={'=a,"b"': "accuracy"}).history
-    frame = history.to_dataframe()
-    assert frame["train/loss"].tolist() == history["train/loss"]
-    assert frame["eval/loss"].dropna().index.tolist() == [5]
-    history.to_csv("history.csv")
-    with open("history.csv", newline="") as file:
-        rows = list(csv.DictReader(file))
-    assert [float(row['train/=a,"b"']) for row in rows] == history['train/=a,"b"']
-    assert [bool(row["eval/loss"]) for row in rows] == [False] * 4 + [True, False]
-    with pytest.raises(KeyError, match="Did you mean .*train/loss"):
-        history["train/los"]
-
-
 def test_a_branch_kept_on_disk_is_not_mistaken_for_another_of_the_same_step():
     trainer = make(snapshot_budget_mb=0)
     trainer.save()
@@ -252,11 +194,3 @@ def test_a_rewind_to_before_an_added_parameter_group_is_refused():
     with pytest.raises(ConfigError, match="parameter groups were added"):
         trainer.rewind(1)
     assert trainer.step().step == 3
-
-
-def test_worst_counts_class_weights():
-    x, y = data(13, 1)
-    weight = torch.tensor([1.0, 1.0, 100.0])
-    trainer = make(loss=nn.CrossEntropyLoss(weight))
-    expected = nn.functional.cross_entropy(trainer.predict(x), y, weight, reduction="none").topk(3).values
-    assert [sample.loss for sample in trainer.worst(3)] == pytest.approx(expected.tolist(), rel=1e-5)
