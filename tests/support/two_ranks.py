@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torchmetrics
-from test_recipes import Game
+from recipes.test_recipes import Game
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
