@@ -72,7 +72,7 @@ def main() -> None:
         report(
             "A step late in a run", interleaved({"step 1,000": going_on(young), "step 1,000,000": going_on(old)}, 61)
         )
-        size = sum(sys.getsizeof(part) for pair in old.history._series.values() for part in pair)
+        size = sum(sys.getsizeof(part.tail) for pair in old.history._series.values() for part in pair)
         print(f"\nThe history takes {size / sum(map(len, old.history.values())):.1f} bytes a value")
         spent: list[float] = []
         with mock.patch.object(Snapshots, "consider", timed(Snapshots.consider, spent)):

@@ -11,6 +11,7 @@ from typing import Any, overload
 import numpy as np
 import torch
 
+from nbtrain._columns import Column
 from nbtrain._errors import suggestion
 
 
@@ -33,7 +34,7 @@ class Event:
 class Series(Sequence[Any]):
     """A read-only sequence of the numbers recorded so far. Making one copies nothing."""
 
-    def __init__(self, values: "array[Any]") -> None:
+    def __init__(self, values: Column) -> None:
         self._values = values  # only appended to, apart from a value that is logged again at its step
         self._length = len(values)
 
@@ -50,16 +51,16 @@ class Series(Sequence[Any]):
         return self._values[range(self._length)[index]]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._values[: self._length])
+        return iter(self._from(0).tolist())
 
     def __eq__(self, other: object) -> bool:
         return list(self) == list(other) if isinstance(other, Sequence) else NotImplemented
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return self._from(0).astype(dtype or (float if self._values.typecode == "d" else np.int64), copy=False)
+        return self._from(0).astype(dtype or (float if self._values.tail.typecode == "d" else np.int64), copy=False)
 
     def _from(self, start: int) -> np.ndarray:
-        return np.asarray(self._values[start : self._length])
+        return self._values.between(start, self._length)
 
     def __repr__(self) -> str:
         def joined(values: list[Any]) -> str:
@@ -79,7 +80,7 @@ class History(Mapping[str, Series]):
     """
 
     def __init__(self) -> None:
-        self._series: dict[str, tuple[array[int], array[float]]] = {}
+        self._series: dict[str, tuple[Column, Column]] = {}
         self.events: list[Event] = []
 
     def __getitem__(self, key: str) -> Series:
@@ -132,10 +133,10 @@ class History(Mapping[str, Series]):
             columns[key] = values, recorded
         return steps, columns
 
-    def _pair(self, key: str) -> "tuple[array[int], array[float]]":
+    def _pair(self, key: str) -> tuple[Column, Column]:
         if key not in self._series:
             if key in ("train/loss", "eval/loss", "lr", "grad_norm"):  # nothing recorded yet
-                return array("I"), array("d")
+                return Column(array("I")), Column(array("d"))
             hint = suggestion(str(key), self._series)
             raise KeyError(f"The history has no {key!r}.{hint} It has: {', '.join(self._series) or 'nothing yet'}.")
         return self._series[key]
@@ -144,15 +145,14 @@ class History(Mapping[str, Series]):
         for name, value in values.items():
             pair = self._series.get(prefix + name)
             if pair is None:
-                pair = self._series[prefix + name] = (array("I"), array("d"))
-            pair[0].append(step)
-            pair[1].append(value)
+                pair = self._series[prefix + name] = (Column(array("I")), Column(array("d")))
+            pair[0].tail.append(step)
+            pair[1].tail.append(value)
 
     def _put(self, step: int, key: str, value: float) -> None:
         """Record a value, in place of any that the key has at this step."""
-        steps, values = self._series.get(key) or ((), ())
-        if steps and steps[-1] == step:
-            values[-1] = value  # type: ignore[index]
+        if key in self._series and self.steps(key)[-1] == step:
+            self._series[key][1].replace_last(value)
         else:
             self._record(step, key, {"": value})
 
@@ -167,12 +167,18 @@ class History(Mapping[str, Series]):
         return {key: len(values) for key, (_, values) in self._series.items()}
 
     def _cut(self, lengths: Mapping[str, int]) -> "History":
-        """A copy of the series as they were at a mark, with all events."""
+        """The series as they were at a mark, with all events. The numbers are shared, not copied."""
         copy = History()
         found = {key: n for key, n in lengths.items() if key in self._series}
-        copy._series = {key: (self._series[key][0][:n], self._series[key][1][:n]) for key, n in found.items()}
+        copy._series = {key: (self._series[key][0].first(n), self._series[key][1].first(n)) for key, n in found.items()}
         copy.events = list(self.events)
         return copy
+
+    def _share_with(self, other: "History") -> None:
+        """Give up the memory for whatever the other history begins with too."""
+        for key in self._series.keys() & other._series.keys():
+            (steps, values), (their_steps, their_values) = self._series[key], other._series[key]
+            self._series[key] = steps.sharing(their_steps), values.sharing(their_values)
 
     def _become(self, other: "History") -> None:
         """Take over another history's contents, so that the user's reference to this one stays good."""
@@ -187,8 +193,8 @@ class History(Mapping[str, Series]):
         history = cls()
         for key, (steps, values) in state["series"].items():
             history._series[key] = (
-                array("I", steps.numpy().astype(np.uintc).tobytes()),
-                array("d", values.double().numpy().tobytes()),
+                Column(array("I", steps.numpy().astype(np.uintc).tobytes())),
+                Column(array("d", values.double().numpy().tobytes())),
             )
         history.events = [Event(*event) for event in state["events"]]
         return history

@@ -87,29 +87,38 @@ def deep_copy(state: Any, *, to_cpu: bool = True) -> Any:
 
     Without `to_cpu` the copy is for undoing a moment's work: tensors stay on their device, and parameters are shared.
     """
-    return _copied(state, {}, to_cpu)
+    copies: dict[Any, torch.Tensor] = {}
+
+    def copied(tensor: torch.Tensor) -> torch.Tensor:
+        if not to_cpu and tensor.requires_grad and tensor.is_leaf:  # a parameter, which an optimizer knows by identity
+            return tensor
+        if (memory := memory_of(tensor)) not in copies:  # tied weights stay tied
+            copies[memory] = tensor.detach().cpu() if to_cpu and not tensor.is_cpu else tensor.detach().clone()
+        return copies[memory]
+
+    return copy_with(copied, state)
 
 
-def _copied(value: Any, copies: dict[Any, torch.Tensor], to_cpu: bool) -> Any:
+def memory_of(tensor: torch.Tensor) -> Any:
+    """Equal for tensors that are the same values in the same place."""
+    # A subclass that wraps other tensors, as quantized weights do, has no address of its own to know it by.
+    address = tensor.data_ptr() if tensor.layout is torch.strided else 0
+    return (tensor.device, address, tensor.dtype, tensor.shape, tensor.stride()) if address else id(tensor)
+
+
+def copy_with(copy_tensor: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """A deep copy of nested state in which this function stands for the copying of tensors."""
     kind = type(value)
     if kind in _IMMUTABLE:
         return value
     if isinstance(value, torch.Tensor):
-        if not to_cpu and value.requires_grad and value.is_leaf:  # a parameter, which an optimizer knows by identity
-            return value
-        # A subclass that wraps other tensors, as quantized weights do, has no address of its own to know it by.
-        address = value.data_ptr() if value.layout is torch.strided else 0
-        memory = (value.device, address, value.dtype, value.shape, value.stride()) if address else id(value)
-        if memory not in copies:  # tied weights stay tied
-            leaves_device = to_cpu and not value.is_cpu
-            copies[memory] = value.detach().cpu() if leaves_device else value.detach().clone()
-        return copies[memory]
+        return copy_tensor(value)
     if kind in (list, tuple):
-        return kind([_copied(item, copies, to_cpu) for item in value])
+        return kind([copy_with(copy_tensor, item) for item in value])
     if kind in (dict, OrderedDict):
-        duplicate = kind({key: _copied(item, copies, to_cpu) for key, item in value.items()})
+        duplicate = kind({key: copy_with(copy_tensor, item) for key, item in value.items()})
         if kind is OrderedDict:
-            vars(duplicate).update(_copied(vars(value), copies, to_cpu))  # a state dict's `_metadata`
+            vars(duplicate).update(copy_with(copy_tensor, vars(value)))  # a state dict's `_metadata`
         return duplicate
     return copy.deepcopy(value)  # many times slower, so it is kept for the rare types
 

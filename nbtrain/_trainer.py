@@ -22,7 +22,7 @@ from nbtrain._config.keywords import DEFAULT, assignment_notice, given_keywords
 from nbtrain._control import starting
 from nbtrain._control.commands import Edit, End, Rewind, Save, SkipBatch
 from nbtrain._control.controller import Controller
-from nbtrain._control.goals import count
+from nbtrain._control.goals import count, rewind_target
 from nbtrain._control.link import Link
 from nbtrain._debug.range_test import RangeTest, range_test
 from nbtrain._debug.worst import Sample, worst
@@ -35,10 +35,11 @@ from nbtrain._notices import Notices
 from nbtrain._results import RunResult, StepResult
 from nbtrain._signals import signals
 from nbtrain._step.metrics import Metrics
+from nbtrain._store.branches import Branch, Summary
 from nbtrain._store.exporting import Exporter
 from nbtrain._store.files import Files
-from nbtrain._store.lines import Branch, Summary
 from nbtrain._ui import Display, figure_of
+from nbtrain.callbacks import Checkpoint
 
 _Path = str | os.PathLike[str]
 _Options = dict[str, Any] | list[dict[str, Any]]
@@ -128,6 +129,8 @@ class Trainer:
         checkpoint_suffix: Literal[".pth.tar", ".pth"] = DEFAULT["checkpoint_suffix"],
         snapshot_budget_mb: float = DEFAULT["snapshot_budget_mb"],
         display: Literal["auto", "dashboard", "bar", "none"] = DEFAULT["display"],
+        save_frozen: bool = DEFAULT["save_frozen"],
+        snapshot_disk_mb: float | None = DEFAULT["snapshot_disk_mb"],
         **own_settings: object,
     ) -> None:
         keywords = {**given_keywords(locals()), **own_settings}
@@ -151,8 +154,11 @@ class Trainer:
         self._controller = controller = Controller(builder, loop, dispatcher, files, notices)
         self._display.link = Link(self, controller, builder, loop, files)
         controller.driver.view = self._display
+        controller.saving.has_own_cadence = any(isinstance(listener, Checkpoint) for listener in listeners)
         weakref.finalize(self, self._display.close).atexit = False
-        starting.start(builder, controller, dispatcher, listeners, loop.journal.history, args, notices)
+        starting.start(
+            builder, controller, dispatcher, listeners, loop.journal.history, files.exporter.base, args, notices
+        )
 
     def step(self, n: int = 1) -> StepResult | None:
         """Make `n` updates, across epoch ends, and return the last. Its gradients stay on the parameters."""
@@ -251,9 +257,12 @@ class Trainer:
         """
         return self._controller.restore_model(path, strict=strict)
 
-    def rewind(self, step: int) -> None:
-        """Go back to any earlier step, with everything as it was then. The abandoned future joins `branches`."""
-        self._controller.submit(Rewind(count("step", step)))
+    def rewind(self, step: int | Literal["best"]) -> None:
+        """Go back to any earlier step, with everything as it was then. The abandoned future joins `branches`.
+
+        `rewind(-10)` goes ten steps back, and `rewind("best")` to the best model.
+        """
+        self._controller.submit(Rewind(rewind_target(step)))
 
     def switch(self, branch: Branch | int) -> None:
         """Go to the end of one of `branches`, given as itself or by index. The present line becomes a branch."""
@@ -301,7 +310,7 @@ class Trainer:
             print(self)
 
     def _summary(self) -> Summary:
-        return Exporter(self._builder).summary(self.config.run_name, self.history, self._loop.progress)
+        return self._files.exporter.summary(self.config.run_name, self.history, self._loop.progress)
 
     @property
     def model(self) -> nn.Module:

@@ -16,6 +16,7 @@ from nbtrain._build.knobs import Knob
 from nbtrain._build.parts import Parts, Sources, Target, steps_in_epoch
 from nbtrain._build.settings import OF_DATA, OF_OPTIMIZER, OF_RECIPE, OF_SCHEDULE, Draft, base_settings
 from nbtrain._build.sources import build_sources, source_for
+from nbtrain._build.structure import Structure
 from nbtrain._compat import coqui
 from nbtrain._config import TrainerConfig, TrainingArgs
 from nbtrain._errors import ConfigError
@@ -53,6 +54,7 @@ class Builder:
         notices: Notices,
     ) -> None:
         self.given, self.draft, self._trainer, self._notices = given, draft, trainer, notices
+        self.structure = Structure((), ())  # the same object for as long as the layers are the same
         config = draft.config
         hardware = devices.first_hardware(config.device, model if isinstance(model, nn.Module) else None, args, notices)
         drawn = int(torch.randint(2**31, (), device="cpu")) if config.training_seed is None else config.training_seed
@@ -166,7 +168,13 @@ class Builder:
         """Before each call, since one recipe may serve several trainers."""
         self._bind(self.draft.config, self.parts.objective, self.parts.data, self.parts.settings)
 
-    def follow_model(self) -> bool:
+    def put_structure(self, structure: Structure) -> None:
+        """Give the model and the optimizers the layers that they once had."""
+        structure.put(self.parts.groups)
+        self.structure = structure
+        self.follow_model(refits=False)
+
+    def follow_model(self, *, refits: bool = True) -> bool:
         """If the model, a criterion or an optimizer has changed, make the parts fit it again, and return True."""
         before, parts = self._fingerprint, self.parts
         if not before.has_changed():
@@ -181,7 +189,7 @@ class Builder:
         for module in objective.criteria() if hardware.device != parts.hardware.device else ():
             module.to(hardware.device)
         objective.metrics.prepare(hardware.device, is_gathered=hardware.ranks.size > 1)
-        if parts.groups:
+        if parts.groups and refits:
             hardware.ranks.follow_first([p for p in model.parameters() if p not in before.names])
             wanted = optimizers.wanted_parameters(recipe.get_parameter_groups(), model, len(parts.groups))
             for group, parameters in zip(parts.groups, wanted, strict=True):
@@ -189,6 +197,10 @@ class Builder:
             checks.report_ownership(objective, parts.groups, self._notices)
         self._use(self._changed(hardware=hardware, objective=objective))
         return True
+
+    def tensor_versions(self) -> list[Any]:
+        """Differs after any write to a weight or buffer, except one in place through `.data`."""
+        return self._fingerprint.versions()
 
     def source_for(self, data: Any, **options: Any) -> Source:
         """A source for data that is given to one call."""
@@ -199,6 +211,8 @@ class Builder:
     def _use(self, parts: Parts) -> None:
         self.parts, self._fingerprint = parts, Fingerprint(parts.objective.modules(), parts.groups)
         parts.modes.list_modules()
+        if not (structure := Structure(parts.objective.modules(), parts.groups)).is_like(self.structure):
+            self.structure = structure
 
     def _bind(self, config: TrainerConfig, objective: Objective, data: Sources, settings: TrainerConfig) -> None:
         per_epoch = steps_in_epoch(data.train, settings.grad_accum_steps * self.parts.hardware.ranks.size)

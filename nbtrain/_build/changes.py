@@ -15,6 +15,7 @@ from nbtrain._step.groups import Group
 from nbtrain.optim._configured import can_fuse
 
 _FORM = operator.attrgetter("shape", "dtype", "device", "requires_grad")
+_VERSION = operator.attrgetter("_version")
 
 
 class Fingerprint:
@@ -36,6 +37,15 @@ class Fingerprint:
 
     def has_changed(self) -> bool:
         return self._sign(self._list_members()) != self._signature
+
+    def versions(self) -> list[Any]:
+        buffers = [buffer for slots in self._buffers for buffer in slots.values() if buffer is not None]
+        counted = [
+            tensor
+            for tensor in (*self._tensors, *buffers)
+            if not nn.parameter.is_lazy(tensor) and not tensor.is_inference()
+        ]
+        return [list(map(_VERSION, counted)), list(map(torch.Tensor.data_ptr, self._dense)), list(map(id, buffers))]
 
     def _list_members(self) -> list[Any]:
         optimized = [part["params"] for optimizer in self._optimizers for part in optimizer.param_groups]

@@ -23,6 +23,20 @@ OF_OPTIMIZER = {"optimizer", "optimizer_params", "lr", "weight_decay"}
 OF_SCHEDULE = {"lr_scheduler", "lr_scheduler_params", "scheduler_after_epoch"}
 OF_RECIPE = {"recipe", "recipe_params"}
 FIXED = (OF_OPTIMIZER | OF_SCHEDULE | OF_RECIPE | {"device", "training_seed"}) - set(LIVE)
+# The settings that can change and that decide how a run goes. A rewind puts them back.
+OF_THE_LINE = (
+    "batch_size",
+    "eval_batch_size",
+    "shuffle",
+    "drop_last",
+    "grad_accum_steps",
+    "mixed_precision",
+    "precision",
+    "run_eval",
+    "run_eval_steps",
+    "target_loss",
+    "target_mode",
+)
 _FIELDS = TrainerConfig._names()
 
 

@@ -24,6 +24,7 @@ _LEAST = {
     "save_step": 1,
     "save_n_checkpoints": 1,
     "snapshot_budget_mb": 0,
+    "snapshot_disk_mb": 0,
 }
 LIVE = ("lr", "weight_decay", "grad_clip")  # the settings that `Trainer.set` edits
 _NAMES = ("optimizer", "lr_scheduler", "recipe")
@@ -76,6 +77,8 @@ class TrainerConfig(Settings):
     snapshot_budget_mb: float = 256.0
     display: Literal["auto", "dashboard", "bar", "none"] = "auto"
     drop_last: bool = False
+    save_frozen: bool = True
+    snapshot_disk_mb: float | None = None
 
     def _check(self) -> None:
         super()._check()

@@ -2,7 +2,8 @@
 
 import os
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from nbtrain._hardware.ranks import Ranks
@@ -26,6 +27,7 @@ class Edit:
 class Save:
     path: str | os.PathLike[str] | None = None
     keep: bool = True
+    promised: Path | None = field(default=None, compare=False)  # what a hook was told
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class SkipBatch:
 
 @dataclass(frozen=True)
 class Rewind:
-    step: int
+    target: int | Literal["best"]
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,10 @@ class Inbox:
     @property
     def has_clicks(self) -> bool:
         return any(request.sender == "view" for request in (*self._collected, *tuple(self._posted)))
+
+    @property
+    def has_edits(self) -> bool:
+        return any(isinstance(request.command, Edit) for request in (*self._collected, *tuple(self._posted)))
 
     def post(self, command: Command, sender: Sender) -> None:
         self._posted.append(Request(command, sender))

@@ -9,6 +9,8 @@ from nbtrain._build.builder import Builder
 from nbtrain._control import goals
 from nbtrain._control.activity import Activity, Call
 from nbtrain._control.background import event_loop
+from nbtrain._control.best import BestModel
+from nbtrain._control.by_hand import HandChanges
 from nbtrain._control.calls import Calls
 from nbtrain._control.commands import Command, Edit, End, Evaluate, Inbox, Press, Rewind, Save, SkipBatch
 from nbtrain._control.driver import Driver
@@ -18,6 +20,7 @@ from nbtrain._control.requests import Requests
 from nbtrain._control.rewinding import Rewinder
 from nbtrain._control.saving import Saving
 from nbtrain._control.training import Training
+from nbtrain._control.travel import Travel
 from nbtrain._errors import ConfigError, NbtrainError, shown
 from nbtrain._loop import edits
 from nbtrain._loop.dispatcher import Dispatcher
@@ -34,16 +37,20 @@ class Controller:
     def __init__(self, builder: Builder, loop: Loop, dispatcher: Dispatcher, files: Files, notices: Notices) -> None:
         self._builder, self._loop, self._dispatcher = builder, loop, dispatcher
         self._files, self._notices = files, notices
-        self.activity, self.inbox, self.snapshots = Activity(), Inbox(), Snapshots()
+        self.activity, self.inbox, self.snapshots = Activity(), Inbox(), Snapshots(builder, loop, notices)
         self.driver = Driver(self.inbox, builder.parts.hardware.ranks)
-        self._saving = Saving(builder, loop, files, dispatcher, self.activity)
-        self._loader = Loader(builder, loop, files, self.snapshots, notices)
-        follower, saving = Follower(builder, loop, files, self.snapshots, notices), self._saving
-        self.requests = Requests(builder, loop, dispatcher, follower, saving, self.activity, self.inbox, notices)
-        shared = (self.activity, self.inbox, self.driver)
+        activity, snapshots, shared = self.activity, self.snapshots, (self.activity, self.inbox, self.driver)
+        self.saving = saving = Saving(builder, loop, files, snapshots, dispatcher, activity, notices)
+        follower, self.by_hand = Follower(builder, loop, files, notices), HandChanges(builder, loop, snapshots)
+        self._loader = Loader(builder, loop, files, snapshots, self.by_hand, notices)
+        self.requests = Requests(
+            builder, loop, dispatcher, follower, self.by_hand, saving, activity, self.inbox, notices
+        )
         calls = Calls(builder, loop, dispatcher, files, saving, self.requests, *shared, notices)
-        self._training = Training(builder, loop, dispatcher, self.snapshots, self.requests, calls, *shared)
-        self.rewinder = Rewinder(builder, loop, files, self.snapshots, saving, follower, *shared, notices)
+        self._training = Training(builder, loop, dispatcher, snapshots, self.requests, calls, *shared)
+        travel = Travel(builder, loop, files, snapshots, saving, follower, *shared)
+        self._best = BestModel(loop, files, snapshots, saving, travel, notices)
+        self.rewinder = Rewinder(builder, loop, files, snapshots, saving, travel, self._best, activity, notices)
 
     @property
     def is_at_boundary(self) -> bool:
@@ -58,18 +65,22 @@ class Controller:
             command = Edit(edits.checked(command.values, parts.groups, parts.knobs))
             if not command.values:
                 return None
-        if isinstance(command, Save) and self._saving.is_announcing:
+        if isinstance(command, Save) and self.saving.is_announcing:
             return self._files.newest
         if self.is_at_boundary and not activity.is_replaying:
             return self._carry_out(command)
         if isinstance(command, Rewind | SkipBatch):
             self._refuse_inside("rewind" if isinstance(command, Rewind) else "skip_batch")
+        promised = None
+        if isinstance(command, Save):
+            promised = self.saving.promised_path(command, has_edits=self.inbox.has_edits)
+            command = Save(command.path, command.keep, promised)
         # A replay makes the recorded edits, those of hooks too. With no call, there is nothing to end.
         if not activity.is_replaying and (activity.open_call or not isinstance(command, End)):
             self.inbox.post(
                 command, "hook" if self._loop.is_advancing and not activity.is_on_other_thread else "caller"
             )
-        return self._saving.promised_path(command) if isinstance(command, Save) else None
+        return promised
 
     def _carry_out(self, command: Command) -> Any:
         result: Any = None
@@ -85,7 +96,9 @@ class Controller:
                     self.requests.edit(values, by_hook=False)
             case Save():
                 with self.between_steps(is_lenient=True):
-                    result = self._saving.save(command)
+                    if command.path is None and self.activity.call is None:
+                        self._best.ensure()
+                    result = self.saving.save(command)
             case Evaluate():
                 result = self.evaluate(None)
             case SkipBatch():
@@ -93,10 +106,10 @@ class Controller:
                 with self.between_steps():
                     self._loop.skip_batch()
                 self.activity.rest()
-            case Rewind(step):
+            case Rewind(target):
                 self.take_over("rewind")
-                self.rewinder.rewind(step)
-                self.requests.serve()
+                with self._changing_lines():
+                    self.rewinder.rewind(target)
         if not isinstance(command, End) and not (self.activity.call and self.activity.call.ending):
             self.driver.view.changed()
         return result
@@ -170,9 +183,25 @@ class Controller:
         self._start(goals.fit_call(self._builder.parts, self._loop, epochs, steps, self._notices, is_background=True))
 
     def _train(self, call: Call) -> RunResult:
-        return self._training.run(call, self._obey_click)
+        self._mend_folder(call)
+        result = self._training.run(call, self._obey_click)
+        if call.kind == "fit" and self._mend_folder(None):  # it may have been deleted while the call ran
+            self.saving.end()
+        return result
+
+    def _mend_folder(self, call: Call | None) -> bool:
+        """Returns whether the best model had to be brought back."""
+        if self.activity.call is not None or (call is not None and call.is_reached(self._loop.progress)):
+            return False
+        if self._best.needs_a_look():
+            with self.requests.working(None):
+                if call is not None:
+                    self.saving.begin(claims=False)  # which may choose another folder
+                self._best.ensure()
+        return self.saving.unwritten_best_step is not None
 
     def _start(self, call: Call) -> None:
+        self._mend_folder(call)
         self._training.start(call, self._obey_click, self.submit)
 
     def take_over(self, name: str) -> None:
@@ -181,8 +210,8 @@ class Controller:
             self._refuse_inside(name)
         self._training.end_background(End("paused", f"{name}() took over"))
         if name != "step" and self.activity.call is None:
-            self._saving.write_delayed_best()
-        self.requests.follow_cells()
+            self.saving.write_delayed_best()
+        self.requests.follow_cells(has_been_away=self.activity.thread is None)
 
     def _refuse_inside(self, name: str) -> None:
         raise NbtrainError(f"{name}() cannot be called while a step is under way. From a hook, call pause() first.")
@@ -196,11 +225,11 @@ class Controller:
         if self.activity.is_on_other_thread:
             raise NbtrainError("This trainer is training on another thread. Call pause() first.")
         is_outermost = self.activity.thread is None
-        with self.activity.working(None, self._builder.parts.hardware.accelerators):
+        with self.requests.working(None):
             try:
                 try:
                     if self.is_at_boundary and not self.activity.is_replaying:
-                        self.requests.follow_cells()
+                        self.requests.follow_cells(has_been_away=is_outermost)
                 except ConfigError as error:
                     if not is_lenient:
                         raise
@@ -242,7 +271,7 @@ class Controller:
                 is_best = self._loop.progress.best_step == self._loop.progress.step
             try:
                 if is_best:
-                    self._saving.keep_best(always=True)
+                    self.saving.keep_best(always=True)
             finally:
                 if self.activity.call is None:
                     self._files.release()
@@ -250,16 +279,25 @@ class Controller:
 
     def switch(self, branch: Any) -> None:
         self.take_over("switch")
-        self.rewinder.switch(branch)
-        self.requests.serve()
+        with self._changing_lines():
+            self.rewinder.switch(branch)
         self.driver.view.changed()
+
+    @contextlib.contextmanager
+    def _changing_lines(self) -> Iterator[None]:
+        with self.between_steps():
+            try:
+                yield
+            finally:
+                if self.activity.call is None:
+                    self._files.release()
 
     def load(self, path: PathLike | None, *, same_folder: bool = False) -> Path:
         self.take_over("load")
         with self.between_steps():
             loaded = self._loader.load(path, same_folder=same_folder)
-            self._saving.forget_best()
-            self.rewinder.forget_branches()
+            self.saving.forget_best()
+            self.rewinder.read_branches()
             self.activity.rest("ready")
         self.driver.view.changed()
         return loaded

@@ -1,5 +1,8 @@
 """The run is not fixed: follow what the user has changed in the settings, the model, the optimizers and the data."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from nbtrain._build.builder import Builder
 from nbtrain._build.settings import FIXED
 from nbtrain._config.fields import LIVE
@@ -9,24 +12,21 @@ from nbtrain._loop import edits
 from nbtrain._loop.loop import Loop
 from nbtrain._notices import Notices
 from nbtrain._store.files import Files
-from nbtrain._store.snapshots import Snapshots
 
 
 class Follower:
     """Looks at the start of each call, and after a transition whose hooks have run."""
 
-    def __init__(self, builder: Builder, loop: Loop, files: Files, snapshots: Snapshots, notices: Notices) -> None:
+    def __init__(self, builder: Builder, loop: Loop, files: Files, notices: Notices) -> None:
         self._builder, self._loop, self._files = builder, loop, files
-        self._snapshots, self._notices = snapshots, notices
+        self._notices = notices
 
     def before_call(self) -> Edit | None:
         """Returns the edit that assignments to live settings amount to. A wrong assignment is undone, and raises."""
         self._builder.bind_recipe()
-        before = self._builder.parts
         self._builder.follow_model()
         edit = self._follow_settings(by_hook=False)
-        if self._follow_data() or self._builder.parts is not before:
-            self._snapshots.take_next()
+        self._follow_data()
         return edit
 
     def after_hooks(self) -> Edit | None:
@@ -38,6 +38,32 @@ class Follower:
             return None
         self._follow_data()
         return edit
+
+    def put_settings(self, values: Mapping[str, Any]) -> None:
+        """Settings that the run has had at another step."""
+        builder, draft = self._builder, self._builder.draft
+        if changed := {name: value for name, value in values.items() if value != builder.parts.settings[name]}:
+            vars(draft.config).update(changed)
+            builder.take(builder.rebuilt(draft.config, changed))
+            builder.parts.objective.conventions.follow_config(changed)
+            draft.mark_seen()
+
+    def make_change(self, values: dict[str, Any]) -> None:
+        """Make and record a change that `HandChanges` has recorded before."""
+        builder, target = self._builder, self._builder.parts.target
+        self.put_settings(values.get("settings", {}))
+        if builder.parts.target != target:
+            self._loop.set_best(None)
+        if "frozen layers" in values:
+            builder.parts.modes.put_flags(values["frozen layers"])
+        if "modes" in values:
+            builder.parts.modes.put(values["modes"])
+        for group, options in zip(builder.parts.groups, values.get("optimizer options", ()), strict=False):
+            for part, own in zip(group.optimizer.param_groups, options, strict=False):
+                part.update(own)
+        builder.follow_model()
+        self._loop.follow_batch_size(builder.parts.data.train)
+        self._loop.record_edit("change", values)
 
     def _follow_settings(self, *, by_hook: bool) -> Edit | None:
         builder, draft, old = self._builder, self._builder.draft, self._builder.parts
@@ -70,7 +96,7 @@ class Follower:
             self._files.start_new_folder()
         return Edit(live) if live else None
 
-    def _follow_data(self) -> bool:
+    def _follow_data(self) -> None:
         train, progress = self._builder.parts.data.train, self._loop.progress
         is_resized = train is not None and train.follow_length()
         if is_resized and progress.batch:
@@ -80,4 +106,3 @@ class Follower:
             )
         if note := self._loop.follow_batch_size(train):
             self._notices.say(note)
-        return is_resized

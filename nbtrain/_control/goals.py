@@ -20,6 +20,14 @@ def count(name: str, value: Any) -> int:
     return int(value)
 
 
+def rewind_target(value: Any) -> Any:
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        return int(value)
+    if not (isinstance(value, str) and value == "best"):
+        raise ConfigError(f'step must be a whole number, negative to count back, or "best"; got {value!r}.')
+    return value
+
+
 def fit_call(
     parts: Parts, loop: Loop, epochs: int | None, steps: int | None, notices: Notices, *, is_background: bool = False
 ) -> Call:

@@ -81,7 +81,13 @@ class Link:
         builder, loop = self._builder(), self._loop()
         if builder is None or loop is None:
             raise ReferenceError("the trainer is gone")
-        parts = builder.parts
-        with KeptRandomState(parts.hardware.accelerators), parts.evaluator.undisturbed(), loop.journal.holding():
+        parts, controller = builder.parts, self._controller()
+        is_idle = controller is not None and controller.activity.thread is None
+        with (
+            controller.by_hand.unnoticed() if controller and is_idle else contextlib.nullcontext(),
+            KeptRandomState(parts.hardware.accelerators),
+            parts.evaluator.undisturbed(),
+            loop.journal.holding(),
+        ):
             seed_all(derive(parts.seed, "preview"), 0, parts.hardware.accelerators)
             yield

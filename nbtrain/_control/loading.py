@@ -11,22 +11,26 @@ from nbtrain._build.parts import Parts
 from nbtrain._build.settings import LOCAL, adoptable
 from nbtrain._config import TrainerConfig
 from nbtrain._config.fields import LIVE
+from nbtrain._control.by_hand import HandChanges
 from nbtrain._errors import CheckpointError, NbtrainError, shown, some
 from nbtrain._history import History
 from nbtrain._loop.loop import Loop
-from nbtrain._nested import deep_copy
 from nbtrain._notices import Notices
+from nbtrain._scratch import copy_aside
 from nbtrain._step import switching
 from nbtrain._store import optimizer_state
 from nbtrain._store.exporting import layout
 from nbtrain._store.files import Files, PathLike
 from nbtrain._store.lines import Line
+from nbtrain._store.runs import newest_run
 from nbtrain._store.snapshots import Snapshots
 from nbtrain._store.state import capture, restore, state_in
 from nbtrain.io._classic import set_reduction_factor
-from nbtrain.io._finding import MODEL_FILE, model_files, open_checkpoint
+from nbtrain.io._finding import model_files, open_checkpoint
 from nbtrain.io._format import Saved, read_checkpoint
-from nbtrain.io._weights import match_weights, put_weights
+from nbtrain.io._frozen import fill_in
+from nbtrain.io._ledger import MODEL_FILE, run_folder_of
+from nbtrain.io._weights import match_weights, put_weights, weights_of
 
 
 @dataclass
@@ -40,9 +44,11 @@ class _Resumed:
 
 
 class Loader:
-    def __init__(self, builder: Builder, loop: Loop, files: Files, snapshots: Snapshots, notices: Notices) -> None:
+    def __init__(
+        self, builder: Builder, loop: Loop, files: Files, snapshots: Snapshots, by_hand: HandChanges, notices: Notices
+    ) -> None:
         self._builder, self._loop, self._files = builder, loop, files
-        self._snapshots, self._notices = snapshots, notices
+        self._snapshots, self._by_hand, self._notices = snapshots, by_hand, notices
 
     def load(self, path: PathLike | None, *, same_folder: bool = False) -> Path:
         """`same_folder`: go on in the file's folder even if another trainer wrote it."""
@@ -50,11 +56,16 @@ class Loader:
         model = old.objective.model
 
         def fits(saved: Saved) -> bool:
-            return not match_weights(model, saved.weights).problems
+            return not match_weights(model, {**dict.fromkeys(saved.left_out, ...), **saved.weights}).problems
 
-        saved = self._files.newest_run(fits) if path is None else open_checkpoint(path)
+        files, others = self._files, list[Path]()
+        if path is None:
+            saved, others = newest_run(files.output_path, old.settings.run_name, fits, files.created)
+        else:
+            saved = open_checkpoint(path, mapped=True)
+        fill_in(saved, self._base_weights())
         match_weights(model, saved.weights).require_all(saved.path)
-        state, last = deep_copy(capture(old, loop)), loop.last
+        state, last = copy_aside(capture(old, loop)), loop.last
         try:
             resumed = self._resume(saved, saved.own) if saved.own else self._resume_foreign(saved, same_folder)
         except BaseException as error:
@@ -67,15 +78,26 @@ class Loader:
         builder.draft.become(resumed.config, resumed.before_hooks)
         builder.follow_model()
         left = Line(loop.journal.history, loop.journal.edits)
-        shared = [snapshot for snapshot in self._snapshots.kept if left.shares(snapshot, resumed.line)]
-        self._snapshots.start_over(shared, 0, builder.parts.settings.snapshot_budget_mb, loop.progress.step)
+        is_same_run = old.seed == builder.parts.seed and len(resumed.line.history["train/loss"]) > 0
+        losses = [line.history["train/loss"][:1] for line in (left, resumed.line)]
+        shared = left.shared(self._snapshots.kept, resumed.line) if is_same_run and losses[0] == losses[1] else []
+        self._snapshots.start_over([s for s in shared if s.step < loop.progress.step], pins_next=True)
         loop.journal.become(resumed.line.history, resumed.line.edits)
-        self._choose_folder(saved, same_folder)
+        self._choose_folder(saved, resumed.line, same_folder)
         loop.journal.event(loop.progress.step, "load", path=shown(saved.path))
         self._notices.say(f"Loaded {shown(saved.path)}: step {loop.progress.step}, {loop.progress.epoch} epochs done.")
+        if others:
+            names = some((folder.name for folder in others), 3)
+            resumed.notes.append(
+                f"Runs with other settings fit too: {names}. For one of those, pass load() its folder."
+            )
         for note in filter(None, resumed.notes):
             self._notices.say(note)
         return saved.path
+
+    def _base_weights(self) -> list[Any]:
+        first = [snapshot.state["model"] for snapshot in self._snapshots.kept[:1]]
+        return [weights_of(self._builder.parts.objective.model), *first]
 
     def _built_config(self) -> TrainerConfig:
         """A copy of the config, without assignments to live settings: those are edits, and belong to the old line."""
@@ -139,25 +161,28 @@ class Loader:
             loop.set_best(_best_loss_beside(saved, same_folder))
         return _Resumed(config, Line(History(), []), notes)
 
-    def _choose_folder(self, saved: Saved, same_folder: bool) -> None:
-        is_in_run_folder = MODEL_FILE.fullmatch(saved.path.name) and saved.path.with_name("config.json").exists()
+    def _choose_folder(self, saved: Saved, line: Line, same_folder: bool) -> None:
+        is_in_run_folder = (
+            MODEL_FILE.fullmatch(saved.path.name) and (run_folder_of(saved.path) / "config.json").exists()
+        )
         if not (same_folder or (saved.own and is_in_run_folder)):
             self._files.start_new_folder(saved.path)
             return
-        self._files.continue_folder(saved)
+        self._files.continue_folder(saved, line)
         if saved.own and self._loop.progress.best is None and saved.own["progress"]["best"] is not None:
             self._files.retire_best(saved.own["target"][0])
         elif not saved.own and self._builder.parts.target.mode == "max":
             self._files.retire_best("loss")
 
     def restore_model(self, path: PathLike, *, strict: bool) -> Path:
-        saved = open_checkpoint(path)
+        saved = open_checkpoint(path, mapped=True)
+        fill_in(saved, self._base_weights(), strict=strict)
         match = match_weights(self._builder.parts.objective.model, saved.weights)
         if strict or not match.fitting:
             match.require_all(saved.path)
         self._put_weights(saved, match)
         switching.forget_averages(self._builder.parts.groups)
-        self._snapshots.take_next()
+        self._by_hand.record_change({}, ["weights"])
         self._loop.journal.event(self._loop.progress.step, "restore", path=shown(saved.path))
         left_out = f" {match.problems}" if match.problems else ""
         self._notices.say(f"Restored {len(match.fitting)} tensors from {shown(saved.path)}.{left_out}")

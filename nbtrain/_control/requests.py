@@ -1,9 +1,12 @@
 """What waits for the end of a transition: edits, assignments that hooks have made, and saves."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from nbtrain._build.builder import Builder
-from nbtrain._control.activity import Activity
+from nbtrain._control.activity import Activity, Call
+from nbtrain._control.by_hand import HandChanges
 from nbtrain._control.commands import Edit, Inbox, Save
 from nbtrain._control.following import Follower
 from nbtrain._control.saving import Saving
@@ -20,6 +23,7 @@ class Requests:
         loop: Loop,
         dispatcher: Dispatcher,
         follower: Follower,
+        by_hand: HandChanges,
         saving: Saving,
         activity: Activity,
         inbox: Inbox,
@@ -27,6 +31,7 @@ class Requests:
     ) -> None:
         self._builder, self._loop, self._dispatcher, self._follower = builder, loop, dispatcher, follower
         self._saving, self._activity, self._inbox, self._notices = saving, activity, inbox, notices
+        self._by_hand = by_hand
         self._step_before: int | None = None  # the step count before the transition that has just been made
         self._seen_firings = 0
 
@@ -39,10 +44,24 @@ class Requests:
                 text = f"The parameter groups keep their proportions, so their rates are now {listed}."
                 self._notices.once(text, "rates set by a hook" if by_hook else "")
 
-    def follow_cells(self) -> None:
-        """Follow what the user has changed since the last call."""
-        if edit := self._follower.before_call():
-            with self._activity.working(None, self._builder.parts.hardware.accelerators):
+    @contextlib.contextmanager
+    def working(self, call: Call | None) -> Iterator[None]:
+        """As `Activity.working`. What changes after the outermost such block is the user's doing."""
+        is_outermost = self._activity.thread is None
+        try:
+            with self._activity.working(call, self._builder.parts.hardware.accelerators):
+                yield
+        finally:
+            if is_outermost:
+                self._by_hand.mark()
+
+    def follow_cells(self, *, has_been_away: bool) -> None:
+        """Follow what the user has changed. `has_been_away`: no work on the run has surrounded this."""
+        edit = self._follower.before_call()
+        if has_been_away:
+            self._by_hand.record()
+        if edit:
+            with self.working(None):
                 self.edit(edit.values, by_hook=False)
 
     def before_transition(self) -> None:
@@ -69,7 +88,8 @@ class Requests:
             self._saving.keep_best()
         saves = self._due_saves()
         for path in dict.fromkeys(save.path for save in saves):
-            self._saving.save(Save(path, keep=Save(path) in saves))
+            promised = next((save.promised for save in saves if save.path == path and save.promised), None)
+            self._saving.save(Save(path, Save(path) in saves, promised))
         return bool(requests or saves)
 
     def _due_saves(self) -> list[Save]:

@@ -1,30 +1,28 @@
-"""`rewind` and `switch`: move along the run's lines, and keep the one that is left as a branch."""
+"""`rewind` and `switch`: move along the run's lines, and keep the one that is left as a branch.
 
-import contextlib
+Until the folder's ledger is written, any failure puts the run back where it was. After that, the move stands.
+"""
+
 import dataclasses
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Literal
 
 from nbtrain._build.builder import Builder
-from nbtrain._control.activity import Activity, Call
-from nbtrain._control.commands import Inbox, Save
-from nbtrain._control.driver import Driver
-from nbtrain._control.following import Follower
+from nbtrain._control.activity import Activity
+from nbtrain._control.best import BestModel
 from nbtrain._control.replay import Replay
 from nbtrain._control.saving import Saving
-from nbtrain._errors import ConfigError, TrainingInterrupted
+from nbtrain._control.travel import Travel
+from nbtrain._errors import ConfigError
 from nbtrain._loop.loop import Loop
 from nbtrain._notices import Notices
-from nbtrain._results import RunResult, StepResult
-from nbtrain._signals import signals
-from nbtrain._store import lines
-from nbtrain._store.exporting import Exporter
+from nbtrain._store import moves
+from nbtrain._store.branches import Branch, KeptLine, read_branches
 from nbtrain._store.files import Files
-from nbtrain._store.lines import Branch, KeptLine, Line, Start
+from nbtrain._store.lines import Line
 from nbtrain._store.snapshots import Snapshot, Snapshots
-from nbtrain._store.state import capture, restore
-from nbtrain.io._weights import match_weights
+
+Arrival = tuple[int, list[Snapshot]]  # the last step that the two lines have in common, and the new line's snapshots
 
 
 @dataclasses.dataclass(eq=False)
@@ -36,50 +34,72 @@ class Rewinder:
     files: Files
     snapshots: Snapshots
     saving: Saving
-    follower: Follower
+    travel: Travel
+    best: BestModel
     activity: Activity
-    inbox: Inbox
-    driver: Driver
     notices: Notices
     branches: dict[Branch, KeptLine] = dataclasses.field(default_factory=dict)
 
-    def forget_branches(self) -> None:
-        self.branches = {}
+    def read_branches(self) -> None:
+        """After a load: those of the folder that the run goes on in."""
+        self.branches = read_branches(self.files.path, self.files.branch_records, self.loop.journal.history)
 
-    def rewind(self, step: int) -> None:
-        loop, now = self.loop, self.loop.progress.step
-        if step == now:
+    def rewind(self, target: int | Literal["best"]) -> None:
+        loop, now, line = self.loop, self.loop.progress.step, Line.of(self.loop.journal)
+        step = self._step_of(target)
+        wanted = line.before_changes_at(step) if target == "best" else line
+        if step == now and len(wanted.edits) == len(line.edits):
             return
         self.saving.write_best()
-        line = Line.of(loop.journal)
-        starts = self._starts(line, self.snapshots.kept)
-        usable = [start for start in starts if start.step <= step]
-        if step > now or not usable:
-            raise ConfigError(_out_of_reach(step, starts[0].step if starts else now, now))
-        start = usable[-1].read()
-        self._check_fit(start, f"rewind to step {step}")
-        goal, is_open = loop.progress.goal, loop.progress.goal_open
-        branch, left, end = self._leave(line, step)
-        with self._replaying(line, end, step):
-            replay = self._replay(line, start, step)
-            if replay.differs:
+        start = self.travel.start_for(wanted, step, self.snapshots.kept) if 0 <= step <= now else None
+        if start is None:
+            raise ConfigError(_out_of_reach(step, self.travel.first_step(line), now))
+        self.travel.check_fit(start, f"rewind to step {step}")
+        goal, is_open, replays = loop.progress.goal, loop.progress.goal_open, list[Replay]()
+        settings, structure = self.builder.parts.settings, self.builder.structure
+
+        def go() -> Arrival:
+            replays.append(replay := self.travel.replay(wanted, start, step))
+            if not replay.is_true:
                 self.saving.forget_best()
-                self._put(line, start)
-            else:
-                if self._has_lost_best(left):
-                    self._regain_best(line, usable)
-                loop.journal.become(line.history._until(step), loop.journal.edits)  # with what cells had logged
-        step = branch.left_for = loop.progress.step
-        if goal is not None:  # what the last fit was to reach lies ahead again
-            loop.set_goal(goal, is_open=is_open or loop.progress.done(goal[0]) < goal[1])
-        self._arrive(branch, left, step, [snapshot for snapshot in self.snapshots.kept if snapshot.step <= step])
-        self._finish("rewind", branch, left)
-        if replay.differs:
+                self.travel.put(line, start)
+            reached, edits = loop.progress.step, loop.journal.edits
+            if replay.is_true:
+                loop.journal.become(line.history._until(reached), edits)  # with what cells had logged
+            if goal is not None:  # what the last fit was to reach lies ahead again
+                loop.set_goal(goal, is_open=is_open or loop.progress.done(goal[0]) < goal[1])
+            return reached, [s for s in self.snapshots.kept if s.step <= reached and s.edits <= len(edits)]
+
+        self._change_lines("rewind", line, step, go, None)
+        self._tell_of(replays[0], len(loop.journal.edits), line, (settings, structure))
+
+    def _step_of(self, target: int | Literal["best"]) -> int:
+        progress = self.loop.progress
+        if target != "best":
+            return target if target >= 0 else progress.step + target
+        if progress.best_step < 0:
+            raise ConfigError("This run has no best model of its own yet. Train to the end of an epoch first.")
+        return progress.best_step
+
+    def _tell_of(self, replay: Replay, edits: int, left: Line, before: tuple[Any, Any]) -> None:
+        step, settings = self.loop.progress.step, self.builder.parts.settings
+        if replay.difference:
             self.notices.say(
-                f"The replay did not reproduce the loss of step {replay.checked + 1}: the model or a setting was "
-                f"changed by hand, or some kernel is not deterministic. The run is at step {step} instead, a true "
-                "snapshot."
+                f"The replay did not reproduce the loss of step {replay.checked + 1}: {replay.difference}. The run is "
+                f"at step {step} instead, as it truly was."
             )
+        elif replay.drift:
+            self.notices.say(
+                f"The replay to step {step} was not exact, as some kernel is not deterministic: its losses drifted by "
+                f"up to {replay.drift:.1g} of the recorded ones."
+            )
+        changes = [edit.values for edit in left.edits[edits:] if edit.kind == "change"]
+        names = dict.fromkeys(name for change in changes for name in change.get("settings", ()))
+        undone = [f"{name} is {settings[name]!r}" for name in names if settings[name] != before[0][name]]
+        if self.builder.structure is not before[1] and any("layers" in change["others"] for change in changes):
+            undone.append("the layers and parameter groups are as they were then")
+        if undone:
+            self.notices.say(f"Your later changes stay with the branch: {', '.join(undone)}.")
 
     def switch(self, which: Any) -> None:
         listed = list(self.branches)
@@ -89,144 +109,63 @@ class Rewinder:
             raise ConfigError(f"{which!r} is not one of trainer.branches, which are: {listed or 'none yet'}.")
         self.saving.write_best()
         line, there = Line.of(self.loop.journal), self.branches[which]
-        wanted = there.end if isinstance(there.end, Snapshot) else lines.read_snapshot(there.end)
-        self._check_fit(wanted, f"switch to {which}")
-        common = line.common_steps(there.line, min(self.loop.progress.step, which.step))
-        shared = [
-            s for s in self.snapshots.kept if s.step <= common and line.edits[: s.edits] == there.line.edits[: s.edits]
-        ]
-        branch, left, end = self._leave(line, which.step)
-        with self._replaying(line, end, which.step):
-            self._put(there.line, wanted)
-            # A later best model is among the branch's own files.
-            if self._has_lost_best(left) and self.loop.progress.best_step <= common:
-                self._regain_best(there.line, self._starts(there.line, shared))
-        del self.branches[which]
-        self._arrive(branch, left, common, shared + ([wanted] if there.end is wanted else []))
-        if there.folder is not None:
-            left.folder = self.files.bring_back(there.folder, left.folder, common)
-        self._finish("switch", branch, left)
-        if isinstance(there.end, Path) and self.builder.parts.hardware.ranks.rank == 0:
-            there.end.unlink(missing_ok=True)
+        end = there.end or self.travel.read(there.end_file)
+        self.travel.check_fit(end, f"switch to {which}")
+        common = int(min(self.loop.progress.step, which.step, line.common_steps(there.line)))
+        own_settings = _assigned(line).keys() - _assigned(there.line).keys()
+        settings = {name: self.builder.parts.settings[name] for name in own_settings}
 
-    def _starts(self, line: Line, snapshots: list[Snapshot]) -> list[Start]:
-        """Those that every rank has, oldest first. Each rank takes snapshots in its own time."""
-        folders = [self.files.path, *(kept.folder for kept in self.branches.values() if kept.folder)]
-        found = lines.starts(line, snapshots, folders)
-        shared = set.intersection(*map(set, self.builder.parts.hardware.ranks.gather(list(found))))
-        return [found[moves] for moves in sorted(shared)]
+        def go() -> Arrival:
+            self.travel.put(there.line, end)
+            if kept := {name: value for name, value in settings.items() if value != end.state["settings"][name]}:
+                self.travel.follower.make_change({"settings": kept, "others": [], "token": ""})
+            shared = line.shared(self.snapshots.kept, there.line)
+            return common, [*shared, *there.pinned, *([end] if there.end else [])]
 
-    def _check_fit(self, snapshot: Snapshot, action: str) -> None:
-        parts = self.builder.parts
-        if problems := match_weights(parts.objective.model, snapshot.state["model"]).problems:
-            differences = problems.replace("the file", f"step {snapshot.step}")
-            raise ConfigError(f"Cannot {action}: the model's layers have changed since. {differences}")
-        then = [len(state["param_groups"]) for state in snapshot.state["optimizers"]]
-        if any(count < len(group.optimizer.param_groups) for count, group in zip(then, parts.groups, strict=False)):
-            raise ConfigError(
-                f"Cannot {action}: parameter groups were added to the optimizer after step {snapshot.step}."
-            )
+        self._change_lines("switch", line, which.step, go, which)
 
-    def _leave(self, line: Line, step: int) -> tuple[Branch, KeptLine, Snapshot]:
-        """The present line as a branch, and its end. That is written to disk if memory has no room to keep it."""
-        self.files.catch_up()
-        parts, progress = self.builder.parts, self.loop.progress
-        end = Snapshot.of(capture(parts, self.loop), self.loop)
-        has_room = self._reserved() + end.size <= parts.settings.snapshot_budget_mb * 1e6 / 2
-        summary = Exporter(self.builder).summary(f"branch to step {end.step}", line.history, progress)
-        return Branch(summary, step), KeptLine(line, end if has_room else self.saving.save_branch(), progress.best), end
-
-    def _reserved(self) -> int:
-        return sum(kept.size for kept in self.branches.values())
-
-    @contextlib.contextmanager
-    def _replaying(self, line: Line, end: Snapshot, step: int) -> Iterator[None]:
-        """Whatever stops a replay, the run is back at the end of its line."""
-        call, last, parts, view = Call("replay", "steps", step), self.loop.last, self.builder.parts, self.driver.view
-        with self.activity.working(call, parts.hardware.accelerators):
-            self.activity.open(call, self.loop.progress)
-            view.begin("replay", "none" if parts.hardware.ranks.rank else parts.settings.display, is_background=False)
-            try:
-                yield
-            except BaseException as error:
-                self.saving.forget_best()
-                self._put(line, end, last)
-                if isinstance(error, KeyboardInterrupt):
-                    signals.take()
-                    raise TrainingInterrupted(
-                        f"The rewind was interrupted. The run is still at step {end.step}."
-                    ) from None
-                raise
-            finally:
-                self.activity.close(call, None)
-                view.end("replay", RunResult("paused"), "", is_background=False)
-
-    def _put(self, line: Line, snapshot: Snapshot, last: StepResult | None = None) -> None:
-        """Set the run to a snapshot of this line."""
-        restore(self.builder.parts, self.loop, snapshot.state, last)
-        self.builder.follow_model()
-        self.builder.draft.show_built_values(self.builder.parts.settings)
-        self.loop.follow_batch_size(self.builder.parts.data.train)
-        earlier = line.up_to(snapshot)
-        self.loop.journal.become(earlier.history, earlier.edits)
-
-    def _replay(self, line: Line, start: Snapshot, step: int) -> Replay:
-        self._put(line, start)
-        self.loop.enter_training_mode()
-        self.loop.restart_clock()
-        replay = Replay(line, start, step, self.loop, self.inbox, self._after_transition)
-        try:
-            ending = self.driver.drive(Call("replay", "steps", step), self.loop, replay)
-        except ArithmeticError:  # the recorded step was finite
-            replay.differs = True
-        else:
-            if ending is None or ending.status == "interrupted":
-                raise KeyboardInterrupt
-        return replay
-
-    def _after_transition(self) -> None:
-        self.follower.after_hooks()  # its edit is among the recorded ones
-        if self.loop.take_new_best():
-            self.saving.keep_best()
-
-    def _has_lost_best(self, left: KeptLine) -> bool:
-        """Whether the best model of this step was replaced, on disk, by one from the future that is being left."""
-        parts, progress = self.builder.parts, self.loop.progress
-        was_replaced = parts.settings.save_checkpoints and progress.best_step >= 0 and left.best != progress.best
-        if not was_replaced:
-            self.saving.forget_best()
-        return was_replaced and not parts.hardware.ranks.gather(self.saving.has_unwritten_best)[0]
-
-    def _regain_best(self, line: Line, starts: list[Start]) -> None:
-        loop = self.loop
-        best_step, here, last = loop.progress.best_step, Snapshot.of(capture(self.builder.parts, loop), loop), loop.last
-        if earlier := [start for start in starts if start.step <= best_step]:
-            if self._replay(line, earlier[-1].read(), best_step).differs:
-                self.saving.forget_best()
-            else:
-                self.saving.keep_best()
-            self._put(line, here, last)
-
-    def _arrive(self, branch: Branch, left: KeptLine, common: int, snapshots: list[Snapshot]) -> None:
-        """Put the files of the line that was left aside, and keep it as a branch."""
-        self.branches[branch] = left
-        budget = self.builder.parts.settings.snapshot_budget_mb
-        self.snapshots.start_over(snapshots, self._reserved(), budget, self.loop.progress.step)
+    def _change_lines(self, kind: str, line: Line, step: int, go: Callable[[], Arrival], to: Branch | None) -> None:
+        """`go` brings the run in memory from the end of `line` to the new one."""
+        loop, files, parts = self.loop, self.files, self.builder.parts
+        files.catch_up()
+        end_file = self.saving.save_end_of_line()
+        end, home, there = self.snapshots.hold(), files.path, self.branches[to] if to else None
+        summary = files.exporter.summary(f"branch to step {end.step}", line.history, loop.progress)
+        pinned = [snapshot for snapshot in self.snapshots.kept if snapshot.is_pinned]
+        with self.travel.leaving(line, end, step):
+            common, snapshots = go()
+            source = there.record.folder if there and there.home == home else ""
+            move = moves.to_line(home, Line.of(loop.journal), common, line, source)
+            move.removed = [there.record.id] if there else []
+            record = move.leave_as_branch(end_file, loop.progress.step)
+            move, record = parts.hardware.ranks.gather((move, record))[0]
+            self.best.for_new_line(move.files_after(home).get(files.best_path.name), snapshots)
+            loop.journal.event(loop.progress.step, kind, left=end.step)
+            saved, interrupt = self.saving.change_lines(move)
+        if to is not None:
+            del self.branches[to]
+        kept_end = None if end_file and end.is_on_disk and end.structure is self.builder.structure else end
+        self.branches[Branch(summary, loop.progress.step)] = KeptLine(line, kept_end, record, files.path, pinned)
+        self.snapshots.start_over(snapshots, pins_next=there is not None)
         self.activity.rest("paused")
-        left.folder = self.files.set_aside(common)
-
-    def _finish(self, kind: str, branch: Branch, left: KeptLine) -> None:
-        parts = self.builder.parts
-        self.loop.journal.event(self.loop.progress.step, kind, left=branch.step)
-        with self.activity.working(None, parts.hardware.accelerators):
-            # With the newest files moved aside, a load after a restart would otherwise find an old step, or none.
-            if parts.hardware.ranks.gather(left.folder is not None)[0] and parts.settings.save_checkpoints:
-                self.saving.save(Save(keep=False))
+        try:
+            files.finish_move()
+        finally:
             self.saving.end()
-            self.loop.fire("on_rewind")
+        if saved is not None:
+            self.saving.announce(saved)
+        loop.fire("on_rewind")
+        if interrupt is not None:
+            raise interrupt
 
 
-def _out_of_reach(step: int, first: int, now: int) -> str:
+def _assigned(line: Line) -> dict[str, Any]:
+    """The settings that the user has assigned on a line."""
+    return {k: v for edit in line.edits if edit.kind == "change" for k, v in edit.values.get("settings", {}).items()}
+
+
+def _out_of_reach(step: int, first: int | None, now: int) -> str:
+    first = now if first is None else first
     reach = f"The steps within reach are {first} to {now}." if first < now else f"Only step {now} is within reach."
-    advice = " To reach further back in later runs, raise snapshot_budget_mb or save checkpoints more often."
-    return f"Cannot rewind to step {step}. {reach}{advice * (step < now)}"
+    advice = " A run that was loaded reaches back to its oldest checkpoint; save_n_checkpoints keeps more of them."
+    return f"Cannot rewind to step {step}. {reach}{advice * (0 <= step < now)}"

@@ -13,6 +13,7 @@ from nbtrain._history import History
 from nbtrain._loop.dispatcher import Dispatcher
 from nbtrain._nested import unwrap
 from nbtrain._notices import Notices
+from nbtrain._store.base import Base
 
 # Each model's newest history, which tells whether an earlier trainer has trained it.
 _HISTORIES: "weakref.WeakKeyDictionary[nn.Module, History]" = weakref.WeakKeyDictionary()
@@ -24,6 +25,7 @@ def start(
     dispatcher: Dispatcher,
     callbacks: list[object],
     history: History,
+    base: Base,
     args: TrainingArgs,
     notices: Notices,
 ) -> None:
@@ -36,6 +38,7 @@ def start(
     builder.complete(callbacks, is_continued=bool(args.continue_path))
     dispatcher.fire(builder.parts.listeners["on_init_start"][len(first) :])
 
+    base.note(model, all_weights=not builder.parts.settings.save_frozen)
     earlier = _HISTORIES.get(model)
     if args.continue_path:
         controller.load(args.continue_path, same_folder=True)
@@ -52,3 +55,4 @@ def start(
     dispatcher.fire(builder.parts.listeners["on_init_end"])
     builder.follow_model()
     controller.requests.serve()
+    controller.by_hand.mark()

@@ -40,13 +40,13 @@ class Training:
     background: Background | None = None
 
     def run(self, call: Call, obey_click: ObeyClick) -> RunResult:
-        with self._working(call), self._failing(call):
+        with self.requests.working(call), self._failing(call):
             self.calls.begin(call)
             return self.calls.conclude(call, self._drive(call, math.inf, obey_click) or End("finished"))
 
     def start(self, call: Call, obey_click: ObeyClick, submit: Callable[[End], object]) -> None:
         """`submit`: how another trainer may end this run."""
-        with self._working(call):
+        with self.requests.working(call):
             self.calls.begin(call)
         model = unwrap(self.builder.parts.objective.model)
         self.background = Background(model, functools.partial(self._train_a_slice, call, obey_click), submit)
@@ -55,7 +55,7 @@ class Training:
         """End a background run now, between two slices."""
         if (call := self.activity.background_call) is not None:
             self._leave_background()
-            with self._working(call), self._failing(call):
+            with self.requests.working(call), self._failing(call):
                 self.calls.conclude(call, ending)
 
     def _decide(self, deadline: float, obey_click: ObeyClick, call: Call) -> End | Next:
@@ -76,7 +76,7 @@ class Training:
             if call.is_background and time.monotonic() >= deadline:
                 return Next.YIELD
             if progress.phase == "train":
-                self.snapshots.consider(self.builder.parts, loop)
+                self.snapshots.consider()
         self.requests.before_transition()
         return Next.ADVANCE
 
@@ -102,11 +102,11 @@ class Training:
 
     def _train_a_slice(self, call: Call, obey_click: ObeyClick) -> None:
         trainer = self.dispatcher.trainer()  # held, so that it cannot vanish in mid-step
-        with self.driver.view.capturing(), self._working(call):
+        with self.driver.view.capturing(), self.requests.working(call):
             try:
                 ending: End | None = End("paused", "the trainer was dropped")
                 if trainer is not None:
-                    self.requests.follow_cells()
+                    self.requests.follow_cells(has_been_away=True)
                     ending = self._drive(call, time.monotonic() + SLICE_SECONDS, obey_click)
                 if ending is not None:
                     self._leave_background()
@@ -124,9 +124,6 @@ class Training:
         if self.background is not None:
             self.background.leave()
         self.background = None
-
-    def _working(self, call: Call) -> contextlib.AbstractContextManager[None]:
-        return self.activity.working(call, self.builder.parts.hardware.accelerators)
 
     @contextlib.contextmanager
     def _failing(self, call: Call) -> Iterator[None]:

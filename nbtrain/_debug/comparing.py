@@ -11,7 +11,7 @@ from typing import Any
 from nbtrain._errors import CheckpointError, ConfigError
 from nbtrain._history import History
 from nbtrain._nested import sketch
-from nbtrain._store.lines import Branch, Summary
+from nbtrain._store.branches import Branch, Summary
 from nbtrain.io._finding import open_checkpoint
 
 _UNINTERESTING = {"output_path", "run_name", "display"}

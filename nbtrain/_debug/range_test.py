@@ -15,8 +15,8 @@ from nbtrain._control.driver import Driver, Next
 from nbtrain._errors import ConfigError, NonFiniteError
 from nbtrain._loop.journal import Journal
 from nbtrain._loop.loop import Loop
-from nbtrain._nested import deep_copy
 from nbtrain._notices import Notices
+from nbtrain._scratch import copy_aside
 from nbtrain._step.explaining import release_last_failure
 from nbtrain._step.groups import Group
 from nbtrain._store.state import capture, restore
@@ -53,7 +53,7 @@ def range_test(
         raise ConfigError("find_lr needs training data and parameters to train.")
     release_last_failure()
     loop.enter_training_mode()
-    state, gradients = deep_copy(capture(parts, loop)), {p: p.grad for p in parts.updater.parameters}
+    state, gradients = copy_aside(capture(parts, loop)), {p: p.grad for p in parts.updater.parameters}
     bare = Loop(builder, Journal(), None, notices)
     bare.load_state_dict(loop.state_dict())
     rates = np.geomspace(low, high, steps).tolist()

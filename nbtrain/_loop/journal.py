@@ -18,7 +18,7 @@ Logged = list[tuple[str, Any]]
 
 
 class RecordedEdit(NamedTuple):
-    """A "set" or a "skip". A replay makes it again when the loop has made as many `moves`."""
+    """A "set", a "skip" or a "change" by hand. A replay makes it again when the loop has made as many `moves`."""
 
     step: int
     moves: int

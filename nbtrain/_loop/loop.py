@@ -264,6 +264,10 @@ class Loop:
         if score is None:
             self.progress.score = None
 
+    def correct_best(self, score: float) -> None:
+        """The score of the best model that is kept, where a replay has given a slightly different one."""
+        self.progress.best = score
+
     def set_goal(self, goal: Goal | None, *, is_open: bool) -> None:
         self.progress.goal, self.progress.goal_open = goal, is_open
 
@@ -328,7 +332,10 @@ class Loop:
             progress.samples += values["batches"] * ((parts.data.train and parts.data.train.batch_size) or 0)
         else:
             edits.apply(values, parts.groups, parts.knobs)
-        self.journal.edits.append(RecordedEdit(progress.step, progress.moves, kind, values))
+        self.record_edit(kind, values)
+
+    def record_edit(self, kind: str, values: dict[str, Any]) -> None:
+        self.journal.edits.append(RecordedEdit(self.progress.step, self.progress.moves, kind, values))
 
     def follow_batch_size(self, train: Source | None) -> str:
         """Go on from the same sample, or as near before it as a new batch size allows. Returns a notice, or ''."""

@@ -81,6 +81,17 @@ class Group:
             self.optimizer.add_param_group({"params": parameters})
         self.follow_parameter_groups()
 
+    def put_members(self, members: Sequence[list[Any]]) -> None:
+        """Give the optimizer exactly these parameters in each parameter group. Its state is dropped."""
+        parts = self.optimizer.param_groups
+        getattr(self.optimizer, "state", {}).clear()
+        del parts[len(members) :]
+        for part, parameters in zip(parts, members, strict=False):
+            part["params"][:] = parameters
+        for parameters in members[len(parts) :]:
+            self.optimizer.add_param_group({"params": list(parameters)})
+        self.follow_parameter_groups()
+
     def parameter_group_names(self) -> list[str]:
         """Their "name" entries if all have one of their own, else their numbers."""
         names = [part.get("name") for part in self.optimizer.param_groups]
@@ -208,6 +219,7 @@ class Group:
 
     def load_optimizer(self, state: Mapping[str, Any]) -> None:
         """Take a copy of an optimizer's state, but keep our own way of computing, such as `fused`."""
+        getattr(self.optimizer, "state", {}).clear()  # first, or memory would hold the state twice
         state = deep_copy(state)
         if "param_groups" in state and len(state["param_groups"]) == len(self.optimizer.param_groups):
             state["param_groups"] = [

@@ -6,11 +6,12 @@ from collections.abc import Callable
 import torch
 
 from nbtrain._results import Layers
+from nbtrain._scratch import SMALL, copy_aside
 from nbtrain._step.losses import to_floats
 from nbtrain._step.modes import Named
 
 _COPIED = 2**16  # up to this many values, copies are kept and measured only if someone looks
-_MOST = 2**26  # above this many, a copy of the weights might not fit beside the model
+_MOST = 2**26  # above this many, copying the weights would take too long
 
 
 class LayerWatch:
@@ -34,6 +35,8 @@ class LayerWatch:
         return lambda: _as_table(norms)  # reading them would wait for the device
 
     def _copies(self) -> list[torch.Tensor]:
+        if self._size * 4 > SMALL:
+            return copy_aside([p.detach() for p in self._parameters])
         with torch.no_grad():
             return [p.clone() for p in self._parameters]
 
@@ -45,7 +48,10 @@ def _norms(
     for name, gradient in zip(names, gradients, strict=True):
         if gradient is not None:
             norms.append((name, "grad_norm", (gradient.coalesce().values() if gradient.is_sparse else gradient).norm()))
-    norms += [(name, "update_norm", new.dist(old)) for name, new, old in zip(names, weights, before, strict=False)]
+    norms += [
+        (name, "update_norm", new.dist(old.to(new.device)))
+        for name, new, old in zip(names, weights, before, strict=False)
+    ]
     return norms
 
 

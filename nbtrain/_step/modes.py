@@ -28,11 +28,13 @@ class Modes:
     def changed_flags(self) -> dict[str, bool]:
         """`requires_grad` of each parameter that has been frozen or unfrozen since the trainer was built."""
         now = ((name, p.requires_grad) for name, p in unwrap(self._model).named_parameters())
-        return {name: flag for name, flag in now if flag != self._trainable.get(name, flag)}
+        return {name: flag for name, flag in now if flag != self._trainable.get(name, True)}
 
     def put_flags(self, changed: dict[str, bool]) -> None:
         for name, parameter in unwrap(self._model).named_parameters():
-            parameter.requires_grad = changed.get(name, self._trainable.get(name, parameter.requires_grad))
+            parameter.requires_grad = changed.get(
+                name, self._trainable.get(name, parameter.is_floating_point() or parameter.requires_grad)
+            )
 
     def current(self) -> list[str]:
         """The names of the submodules in eval mode; for a model wholly in it, those from before it was."""

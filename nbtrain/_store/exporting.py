@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import time
 import warnings
 from collections import Counter
 from pathlib import Path
@@ -17,7 +18,9 @@ from nbtrain._config.values import has_stand_in, jsonable
 from nbtrain._history import History
 from nbtrain._loop.progress import Progress
 from nbtrain._step.groups import Group
-from nbtrain._store.lines import Line, Summary
+from nbtrain._store.base import Base
+from nbtrain._store.branches import Summary
+from nbtrain._store.lines import Line
 from nbtrain._store.state import State
 from nbtrain.io._format import VERSION, common_keys
 from nbtrain.io._plain import Unsavable, plain
@@ -27,6 +30,7 @@ from nbtrain.optim import NoamLR, StepwiseGradualLR
 class Exporter:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
+        self.base = Base()
 
     @property
     def settings(self) -> TrainerConfig:
@@ -36,7 +40,10 @@ class Exporter:
         """The dict to store for a state at the end of this line."""
         parts, progress = self._builder.parts, state["run"]["progress"]
         epoch = progress["epoch"] - (progress["phase"] == "between" and progress["epoch"] > 0)
-        contents = common_keys(state["model"], state["optimizers"], progress["step"], epoch, state["r"])
+        weights, frozen = state["model"], dict[str, str]()
+        if not parts.settings.save_frozen:
+            weights, frozen = self.base.without_frozen(weights, parts.objective.model)
+        contents = common_keys(weights, state["optimizers"], progress["step"], epoch, state["r"])
         if contents["optimizer"] is None:  # Coqui fails on None, but not on a missing key
             del contents["optimizer"]
         schedules = [group["schedule"] for group in state["run"]["groups"]]
@@ -55,7 +62,9 @@ class Exporter:
             "extra_state": {name: value for name, value in state["model"].items() if not torch.is_tensor(value)},
             "history": line.history._state(),
             "inputs": [tuple(edit) for edit in line.edits],
-            "settings": self._own_settings(),
+            "settings": {**self._own_settings(), **state["settings"]},
+            "frozen": frozen,
+            "written": time.time_ns(),
             "before_hooks": self._builder.draft.before_hooks,
             "target": [parts.target.name, parts.target.sign],
             "layout": layout(parts),

@@ -1,22 +1,27 @@
 """The run's folder: under which names a run is written, and what is pruned or moved aside. Only rank 0 writes."""
 
 import contextlib
+import dataclasses
 import os
+import secrets
 import shutil
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from nbtrain._config import TrainerConfig
-from nbtrain._errors import CheckpointError, shown, some
+from nbtrain._errors import CheckpointError, shown
 from nbtrain._hardware.ranks import Ranks
 from nbtrain._notices import Notices
 from nbtrain._signals import signals
+from nbtrain._store import moves
 from nbtrain._store.exporting import Exporter
-from nbtrain.io._finding import MODEL_FILE, folder_prefix, model_files, open_checkpoint, runs_named
+from nbtrain._store.lines import Line
+from nbtrain._store.moves import Move
+from nbtrain._store.naming import checkpoint_name, signature_of
+from nbtrain.io._finding import folder_prefix, model_files
 from nbtrain.io._folder import RunFolder, stamp
 from nbtrain.io._format import Saved
-from nbtrain.io._reading import DamagedFile
+from nbtrain.io._ledger import MODEL_FILE, STAGED, BranchRecord, Ledger, read_ledger, run_folder_of
 from nbtrain.io._writing import copy_file, write_checkpoint, write_file
 
 PathLike = str | os.PathLike[str]
@@ -24,12 +29,13 @@ PathLike = str | os.PathLike[str]
 
 class Files:
     def __init__(self, exporter: Exporter, ranks: Ranks, notices: Notices) -> None:
-        self._exporter, self._ranks, self._notices = exporter, ranks, notices
+        self.exporter, self._ranks, self._notices = exporter, ranks, notices
         self.newest: Path | None = None  # the last file that was written or loaded
-        self._created: set[Path] = set()  # folders that this trainer made
-        self._folder = self._planned()
+        self.created: set[Path] = set()  # folders that this trainer made
+        self._folder, self._ledger = self._planned(), Ledger()
         self._rotating: list[str] = []  # the automatic checkpoints, oldest first: all that pruning may touch
-        self._loaded_step: int | None = None
+        self._waiting: Move | None = None  # what must move before the run goes on from the file that it has loaded
+        self._former: list[Path] = []  # the folders that the run was in before, and the files that it has loaded
         self._former_target = ""
         self._is_checked = False
         self._first_folder = self.path
@@ -40,64 +46,70 @@ class Files:
 
     @property
     def _settings(self) -> TrainerConfig:
-        return self._exporter.settings
+        return self.exporter.settings
 
     @property
     def is_behind(self) -> bool:
-        """Whether the folder may still hold files from after the one that was loaded."""
-        return self._loaded_step is not None
+        """Whether the folder still holds another line than that of the file which was loaded."""
+        return self._waiting is not None
+
+    @property
+    def branch_records(self) -> list[BranchRecord]:
+        return self._waiting.branches_after(self._ledger) if self._waiting else self._ledger.branches
 
     def start_new_folder(self, loaded: Path | None = None) -> None:
         """Go on in a new folder, to be made at the first write."""
         self._use(self._planned())
-        self.newest = loaded or self.newest
+        if loaded is not None:
+            self.newest, self._former = loaded, [loaded.parent, loaded]
 
-    def continue_folder(self, saved: Saved) -> None:
-        """Go on in the folder of a file that has been loaded."""
-        folder = saved.path.parent
-        self._use(RunFolder(folder, is_new=False))
-        self._rotating = [name for name in (saved.own or {}).get("rotating", []) if (folder / name).is_file()]
-        self._loaded_step, self.newest = saved.step, saved.path
+    def continue_folder(self, saved: Saved, line: Line) -> None:
+        """Go on in the run folder of a file that has been loaded."""
+        home = run_folder_of(saved.path)
+        self._use(RunFolder(home, is_new=False))
+        self._rotating = [name for name in (saved.own or {}).get("rotating", []) if (home / name).is_file()]
+        self._ledger, self.newest, self._former = moves.ledger_of(home), saved.path, [saved.path]
+        self._waiting = moves.to_file(home, saved, line, self._ledger)
+
+    def best_after_catching_up(self) -> Path | None:
+        return self._waiting.files_after(self.path).get(self.best_path.name) if self._waiting else self.best_path
+
+    def former_best_files(self) -> list[Path]:
+        """Files outside the folder that may hold the run's best model."""
+        found = (model_files(path) if path.is_dir() else [path] for path in reversed(self._former))
+        return [p for paths in found for p in paths if p.name.startswith("best_model") or p in self._former]
 
     def retire_best(self, target: str) -> None:
         """The folder's best model was picked by this former target, so the next best model must not replace it."""
         self._former_target = target
 
     def _planned(self) -> RunFolder:
-        folder = RunFolder.planned(self._output_path(), self._settings.run_name)
+        folder = RunFolder.planned(self.output_path, self._settings.run_name)
         folder.path = self._ranks.gather(folder.path)[0]
         return folder
 
-    def _output_path(self) -> Path:
+    @property
+    def output_path(self) -> Path:
         return Path(self._settings.output_path).expanduser().absolute()
 
     def _use(self, folder: RunFolder) -> None:
         self._folder.release()
-        self._folder = folder
-        self._rotating, self._loaded_step, self._former_target, self._is_checked = [], None, "", False
-
-    def newest_run(self, fits: Callable[[Saved], bool]) -> Saved:
-        """The newest checkpoint of the newest run with this run's name that fits."""
-        output_path, name = self._output_path(), self._settings.run_name
-        folders = runs_named(output_path, name)
-        # Run All after a restart trains a little, and may save, before it reaches the load() cell.
-        for folder in sorted(folders, key=lambda folder: folder in self._created):
-            with contextlib.suppress(DamagedFile):
-                if fits(open_checkpoint(folder, peek=True)):
-                    saved = open_checkpoint(folder)
-                    if folder != folders[0] and folders[0] in self._created:
-                        with contextlib.suppress(OSError):
-                            os.utime(folder / "config.json")  # so that the next restart also finds this one newest
-                    return saved
-        found = f"; these do not fit the model, or are damaged: {some(f.name for f in folders)}" if folders else ""
-        raise CheckpointError(
-            f"There is no run named {name!r} under {output_path} to load{found}. Pass load() a file or a run folder."
-        )
+        self._former.append(self.path)
+        self._folder, self._ledger = folder, Ledger()
+        self._rotating, self._waiting, self._former_target, self._is_checked = [], None, "", False
 
     def check_writable(self, *, claims: bool) -> None:
         """Before training: find out now, not hours later, that the folder cannot be written or is another's."""
         if not self._is_checked:
-            self._folder.check_writable()
+            try:
+                self._folder.check_writable()
+            except CheckpointError:
+                if self._folder.is_new:
+                    raise
+                loaded, planned = self.path, RunFolder.planned(self.output_path, self._settings.run_name)
+                planned.check_writable()
+                self._use(planned)
+                self._notices.say(f"{shown(loaded)} cannot be written, so this run goes on in {shown(self.path)}.")
             self._is_checked = True
         if claims and self._folder.exists:
             self.claim()
@@ -109,18 +121,24 @@ class Files:
             self._use(RunFolder.planned(taken.parent, self._settings.run_name))
             self._notices.say(f"Another trainer is using {shown(taken)}, so this run goes on in {shown(self.path)}.")
         if self._folder.is_new:
-            self._created.add(self.path)
+            self.created.add(self.path)
 
     def release(self) -> None:
         self._folder.release()
 
-    def checkpoint_path(self, step: int, path: PathLike | None) -> Path:
-        """Where a checkpoint of this step goes, given the user's file or folder, if any."""
-        name = f"checkpoint_{step}{self._settings.checkpoint_suffix}"
-        if path is None:
-            return self.path / name
-        target = Path(path).expanduser().absolute()
-        return target / name if target.is_dir() or os.fspath(path).endswith(("/", os.sep)) else target
+    def checkpoint_path(self, step: int, signature: str, path: PathLike | None) -> Path:
+        """Where a checkpoint of this state goes, given the user's file or folder, if any."""
+        folder = self.path if path is None else Path(path).expanduser().absolute()
+        if path is not None and not (folder.is_dir() or os.fspath(path).endswith(("/", os.sep))):
+            return folder
+        if folder != self.path:
+            return folder / f"checkpoint_{step}{self._settings.checkpoint_suffix}"
+        return folder / self.name_after(self._waiting or Move("", []), step, signature)
+
+    def name_after(self, move: Move, step: int, signature: str) -> str:
+        """The name for a checkpoint of this state, in the folder as it is after a move."""
+        taken, suffix = {**move.used, **self._ledger.taken}, self._settings.checkpoint_suffix
+        return checkpoint_name(step, suffix, signature, move.files_after(self.path), taken)
 
     @property
     def best_path(self) -> Path:
@@ -128,6 +146,8 @@ class Files:
 
     def prepare(self) -> None:
         """Before a file is written into the folder."""
+        if not self._folder.is_new:
+            self.check_writable(claims=False)
         self.claim()
         self.catch_up()
         self._write_config()
@@ -143,7 +163,8 @@ class Files:
         self.newest = target
         if is_ours:
             self._rotating = rotating[-most:]
-            self._remove([self.path / name for name in pruned])
+            ends = {record.end for record in self._ledger.branches}
+            self._remove([self.path / name for name in pruned if name not in ends])
 
     def write_best(self, contents: dict[str, Any], first_step: int) -> None:
         """`first_step`: the run's first. Numbered best models from before it are another trainer's, and stay."""
@@ -164,47 +185,56 @@ class Files:
             finally:
                 self._folder.note_own_writes()
 
-    def write_branch(self, contents: dict[str, Any]) -> Path:
-        """Write under a name that is never pruned, moved or taken for the newest."""
-        self.prepare()
-        path = self.path / f"branch-{contents['step']}-{stamp()}{self._settings.checkpoint_suffix}"
-        write_checkpoint(contents, path)
-        return path
-
     def catch_up(self) -> None:
-        """The run goes on from a file that it has loaded, so the folder's later files must not pass for its own."""
-        if self._loaded_step is not None and (aside := self.set_aside(self._loaded_step)):
-            self._notices.say(f"The run's later files were moved to {shown(aside)}.")
+        """The run goes on from a file that it has loaded, so other lines' files must not pass for its own."""
+        if self._waiting is not None and self._ranks.rank == 0:
+            self.check_writable(claims=True)  # the run may go on in another folder, where nothing needs to move
+        if (move := self._waiting) is not None:
+            interrupt = self.commit(move, {})
+            self.finish_move()
+            if move.leaving:
+                self._notices.say(f"The run's later files were moved to {shown(self.path / move.aside)}.")
+            if interrupt is not None:
+                raise interrupt
 
-    def set_aside(self, step: int) -> Path | None:
-        """Move the files from after `step` into a subfolder, and return that if there were any."""
-        self._loaded_step = None
-        if self._ranks.rank or not self._folder.exists:
-            return None
-        self.claim()
-        later = self._folder.later_than(step)
-        if not later:
-            return None
-        aside = self._new_subfolder(step)
-        self._folder.move(later, aside)
-        self._rotating = [name for name in self._rotating if (self.path / name).exists()]
-        if self.newest in later:
-            self.newest = None
-        return aside
+    def commit(self, move: Move, new_files: dict[str, dict[str, Any]]) -> BaseException | None:
+        """Write the new line's files, and then the ledger that makes the folder change to it. Call `finish_move` next.
 
-    def bring_back(self, source: Path, aside: Path | None, step: int) -> Path | None:
-        """Undo `set_aside`. Files that are in the way join `aside`, which is returned."""
-        self.claim()
-        files = model_files(source)
-        if in_the_way := [path for file in files if (path := self.path / file.name).exists()]:
-            self._folder.move(in_the_way, aside := aside or self._new_subfolder(step))
-        self._folder.move(files, self.path)
-        with contextlib.suppress(OSError):
-            source.rmdir()
-        return aside
+        If this raises, the folder keeps its line. An interrupt that came too late for that is returned.
+        """
+        staged = {STAGED.format(secrets.token_hex(6)): name for name in new_files}
+        rotating = [name for name in self._rotating if name not in move.leaving]
+        existing = move.files_after(self.path)
+        rotating += [name for name in new_files if name.startswith("checkpoint") and name not in existing]
+        is_writer, late = self._ranks.rank == 0, None
+        for name in move.leaving if is_writer else ():
+            move.used[name] = signature_of(self.path / name) or ""
+        ledger = move.applied_to(self._ledger, staged)
+        if is_writer and (ledger.moves or ledger.branches != self._ledger.branches):
+            self.claim()
+            try:
+                for temporary, name in staged.items():
+                    new_files[name]["nbtrain"]["rotating"] = rotating
+                    write_checkpoint(new_files[name], self.path / temporary)
+                ledger.write(self.path)
+            except BaseException as error:
+                if read_ledger(self.path) != ledger:
+                    for temporary in staged:
+                        with contextlib.suppress(OSError):
+                            (self.path / temporary).unlink()
+                    raise
+                late = None if isinstance(error, Exception) else error
+        self._ledger, self._rotating, self._waiting = dataclasses.replace(ledger, moves=[]), rotating, None
+        if self.newest is not None and self.newest.name in move.leaving + move.returning:
+            self.newest = self.path / self.newest.name if self.newest.name in move.returning else None
+        return late
 
-    def _new_subfolder(self, step: int) -> Path:
-        return self.path / f"after-step-{step}-{stamp()}"
+    def finish_move(self) -> None:
+        try:
+            if self._ranks.rank == 0 and self._folder.exists:
+                self.claim()
+        except CheckpointError as error:
+            self._notices.say(f"The run's files will be put in order at the next save or load. {error}")
 
     def _write_config(self) -> None:
         """Each checkpoint holds the settings too, so a failure here must not stop one."""
@@ -212,7 +242,7 @@ class Files:
         try:
             if self._first_folder != self.path:
                 self._bring_models_files()
-            config = self._exporter.config_json()
+            config = self.exporter.config_json()
             if not path.is_file() or path.read_bytes() != config:
                 write_file(path, lambda file: file.write(config))
         except Exception as error:
@@ -225,7 +255,7 @@ class Files:
     def _bring_models_files(self) -> None:
         """The model may have written files into the folder in which the run began, and the run has gone to another."""
         source, self._first_folder = self._first_folder, self.path
-        moved = self._exporter.move_named_files(source, self.path)
+        moved = self.exporter.move_named_files(source, self.path)
         if moved and {path.name for path in source.iterdir()} <= {"config.json", *(path.name for path in moved)}:
             shutil.rmtree(source)
 

@@ -1,20 +1,25 @@
-"""A line is one way that a run has gone. A branch is a line that the run has left."""
+"""A line is one way that a run has gone. This tells which states and files lie on one."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from nbtrain._errors import CheckpointError
 from nbtrain._history import History
 from nbtrain._loop.journal import Journal, RecordedEdit
+from nbtrain._scratch import is_plain
 from nbtrain._store.snapshots import Snapshot
 from nbtrain._store.state import state_in
-from nbtrain.io._finding import model_files
-from nbtrain.io._format import read_checkpoint
+from nbtrain.io._format import Saved, read_checkpoint
+from nbtrain.io._frozen import fill_in
+
+_SAMPLED = 64  # values of each weight go into a signature
 
 
 @dataclass
@@ -33,112 +38,85 @@ class Line:
         return cls(History._from_state(own["history"]), [RecordedEdit(*entry) for entry in own["inputs"]])
 
     def up_to(self, snapshot: Snapshot) -> "Line":
-        history = self.history._cut(snapshot.lengths)
-        history.events = [event for event in history.events if event.step <= snapshot.step]
+        history, step = self.history._cut(snapshot.lengths), snapshot.step
+        history.events = [event for event in history.events if event.step <= step]
         return Line(history, self.edits[: snapshot.edits])
+
+    def before_changes_at(self, step: int) -> "Line":
+        """Without what the user changed by hand once this step was done, and all later edits."""
+        changes = (n for n, edit in enumerate(self.edits) if edit.step >= step and edit.kind == "change")
+        return Line(self.history, self.edits[: next(changes, None)])
 
     def starts_with(self, other: "Line") -> bool:
         losses = other._losses()
         is_same = np.array_equal(losses, self._losses()[: len(losses)], equal_nan=True)
-        return is_same and self.edits[: len(other.edits)] == other.edits
+        return is_same and self.edits[: len(other.edits)] == other.edits and self._has_no_other_edit(other)
 
-    def shares(self, snapshot: Snapshot, other: "Line") -> bool:
-        """Whether a snapshot of this line lies on the other too: both made the same step from it."""
-        count = snapshot.lengths.get("train/loss", 0) + 1
-        ours, theirs = self._losses()[:count], other._losses()[:count]
-        has_same_edits = self.edits[: snapshot.edits] == other.edits[: snapshot.edits]
-        return len(ours) == count and np.array_equal(ours, theirs) and has_same_edits
+    def _has_no_other_edit(self, other: "Line") -> bool:
+        """An edit shows in the weights one step before it shows in the loss."""
+        steps, following = other.history.steps("train/loss"), self.edits[len(other.edits) : len(other.edits) + 1]
+        return not (steps and following and following[0].step < steps[-1])
 
-    def common_steps(self, other: "Line", most: int) -> int:
-        """The last step up to which two lines are the same run."""
+    def shared(self, snapshots: Iterable[Snapshot], other: "Line") -> list[Snapshot]:
+        """Those of this line's snapshots that lie on the other too, as far as the losses and edits tell."""
+        losses, edits, steps = self._common_losses(other), self._common_edits(other), self.common_steps(other)
+        return [
+            s for s in snapshots if s.lengths.get("train/loss", 0) <= losses and s.edits <= edits and s.step <= steps
+        ]
+
+    def common_steps(self, other: "Line") -> float:
+        """The last step up to which two lines are the same run; infinite if one only goes on from the other."""
+        losses, edits, steps = self._common_losses(other), self._common_edits(other), self.history.steps("train/loss")
+        found = [edit.step for edit in (*self.edits[edits : edits + 1], *other.edits[edits : edits + 1])]
+        if losses < min(len(steps), len(other.history["train/loss"])):
+            found.append(steps[losses] - 1)
+        return min(found, default=float("inf"))
+
+    def loss_at(self, step: int) -> float:
+        return self.history["train/loss"][step - self.history.steps("train/loss")[0]]
+
+    def signature(self, weights: Mapping[str, Any]) -> str:
+        """Tells the state at this line's end from others of the same step. `weights` are those that it has there."""
+        digest = hashlib.blake2b(self._losses().tobytes() + repr(self.edits).encode(), digest_size=8)
+        plain = (t.detach() for t in weights.values() if isinstance(t, torch.Tensor) and is_plain(t))
+        samples = [t.reshape(-1)[:: t.numel() // _SAMPLED + 1] for t in plain if t.is_floating_point()]
+        for device in dict.fromkeys(sample.device for sample in samples):
+            digest.update(torch.cat([s.float() for s in samples if s.device == device]).cpu().numpy().tobytes())
+        return digest.hexdigest()
+
+    def _common_losses(self, other: "Line") -> int:
         ours, theirs = self._losses(), other._losses()
         shared = min(len(ours), len(theirs))
         ours, theirs = ours[:shared], theirs[:shared]
         differing = np.flatnonzero((ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs)))
-        steps = [most] + [self.history.steps("train/loss")[int(index)] - 1 for index in differing[:1]]
-        # An edit shows in the weights one step before it shows in the loss.
-        same = next(
-            (n for n, pair in enumerate(zip(self.edits, other.edits, strict=False)) if pair[0] != pair[1]), None
-        )
-        same = min(len(self.edits), len(other.edits)) if same is None else same
-        return min(steps + [edit.step for edit in (*self.edits[same : same + 1], *other.edits[same : same + 1])])
+        return int(differing[0]) if len(differing) else shared
 
-    def loss_at(self, step: int) -> float:
-        return self.history["train/loss"][step - self.history.steps("train/loss")[0]]
+    def _common_edits(self, other: "Line") -> int:
+        pairs = enumerate(zip(self.edits, other.edits, strict=False))
+        return next((n for n, (ours, theirs) in pairs if ours != theirs), min(len(self.edits), len(other.edits)))
 
     def _losses(self) -> np.ndarray:
         return np.asarray(self.history["train/loss"])
 
 
-@dataclass(frozen=True)
-class Summary:
-    """How a line has done, as `compare` shows it."""
-
-    name: str
-    history: History
-    step: int
-    target: str
-    best: float | None
-    settings: dict[str, Any]
-
-
-class Branch:
-    """A future that the run has left. `trainer.switch(branch)` returns to its end.
-
-    history: all that it recorded, from the run's first step.
-    step: where it ends.
-    left_for: the step that the run went to from here.
-    """
-
-    def __init__(self, summary: Summary, left_for: int) -> None:
-        self.history, self.step, self.left_for = summary.history, summary.step, left_for
-        self._summary = summary
-
-    def __repr__(self) -> str:
-        return f"Branch(step={self.step}, left_for={self.left_for})"
-
-
-@dataclass
-class KeptLine:
-    """All that is needed to return to a branch."""
-
-    line: Line
-    end: Snapshot | Path  # in a file when memory cannot hold it
-    best: float | None
-    folder: Path | None = None  # where its later files were moved
-
-    @property
-    def size(self) -> int:
-        return self.end.size if isinstance(self.end, Snapshot) else 0
-
-
-@dataclass
-class Start:
-    """A state on a line that can be restored: a snapshot, or a checkpoint that is read when needed."""
-
-    step: int
-    moves: int
-    read: Callable[[], Snapshot]
-
-
-def starts(line: Line, snapshots: Iterable[Snapshot], folders: Iterable[Path]) -> dict[int, Start]:
-    """Every state from which this line can be replayed, by its count of moves."""
-    named = {Path(event.detail["path"]) for event in line.history.events if event.kind in ("save", "load")}
-    files = {path for folder in folders for path in model_files(folder)} | {path for path in named if path.is_file()}
-    found = [start for path in files if (start := _on_disk(path, line))]
-    found += [Start(s.step, s.moves, lambda s=s: s) for s in snapshots]  # type: ignore[misc]
-    return {start.moves: start for start in found}
-
-
-def _on_disk(path: Path, line: Line) -> Start | None:
+def peek_on(line: Line, path: Path) -> Saved | None:
+    """A look at a file, if it is one of ours that lies on this line."""
     with contextlib.suppress(CheckpointError):
-        own = read_checkpoint(path, peek=True).own
-        if own and line.starts_with(Line.in_file(own)):
-            return Start(own["progress"]["step"], own["progress"]["moves"], lambda: read_snapshot(path))
+        saved = read_checkpoint(path, peek=True)
+        if saved.own and line.starts_with(Line.in_file(saved.own)):
+            return saved
     return None
 
 
-def read_snapshot(path: Path) -> Snapshot:
-    saved = read_checkpoint(path)
-    line = Line.in_file(saved.own or {})
-    return Snapshot(state_in(saved), line.history._lengths(), len(line.edits))
+def files_on(line: Line, paths: Iterable[Path]) -> Iterator[Saved]:
+    return filter(None, (peek_on(line, path) for path in paths))
+
+
+def read_snapshot(path: Path, base_weights: Callable[[], Sequence[Mapping[str, Any]]]) -> Snapshot:
+    """`base_weights` gives state dicts that may have what the file has left out."""
+    saved = read_checkpoint(path, mapped=True)
+    if saved.left_out:
+        fill_in(saved, base_weights())
+    own = saved.own or {}
+    lengths = {key: len(values) for key, (_, values) in own["history"]["series"].items()}
+    return Snapshot(state_in(saved), lengths, len(own["inputs"]))

@@ -1,19 +1,24 @@
-"""Copies of the run's state on the CPU, denser near the present and within a memory budget."""
+"""Copies of the run's state, denser near the present, within a budget of memory and one of temporary disk space."""
 
-import functools
+import contextlib
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from nbtrain._build.parts import Parts
+from nbtrain import _scratch
+from nbtrain._build.builder import Builder
+from nbtrain._build.structure import Structure
 from nbtrain._loop.loop import Loop
-from nbtrain._nested import deep_copy, tensors_in
+from nbtrain._notices import Notices
 from nbtrain._store.state import State, capture
+from nbtrain._store.vault import Changes, Space, Vault
 
-_SHARE = 0.01  # of the time, at most, goes into taking snapshots
+_SHARE = 0.01  # of the time, at most, goes into taking snapshots that are merely due
 _SHORTEST_GAP = 0.05  # seconds
+_BURST = 5.0  # seconds that snapshots after changes by hand may take at once; after that, also only their share
 _MOST = 128
-_OVERHEAD = 16_384  # bytes of Python objects around a snapshot's tensors, roughly
+_FEWEST_IN_MEMORY = 8  # a snapshot goes to disk if memory could not hold this many like it
+_MOST_DISK = 20e9  # bytes, by default; and no more than a quarter of what is free
 
 
 @dataclass(eq=False)
@@ -23,14 +28,11 @@ class Snapshot:
     state: State
     lengths: dict[str, int]
     edits: int
-
-    @classmethod
-    def of(cls, state: State, loop: Loop) -> "Snapshot":
-        return cls(deep_copy(state), loop.journal.history._lengths(), len(loop.journal.edits))
-
-    @functools.cached_property
-    def size(self) -> int:
-        return _size_of(self.state)
+    structure: Structure | None = None  # unknown for one that is read from a file
+    spaces: set[Space] = field(default_factory=set)
+    size: int = 0  # in bytes, without what it shares with earlier ones
+    is_on_disk: bool = False
+    is_pinned: bool = False  # no replay could reach it, so it is the last to be dropped
 
     @property
     def step(self) -> int:
@@ -41,48 +43,99 @@ class Snapshot:
         return self.state["run"]["progress"]["moves"]
 
 
-def _size_of(state: State) -> int:
-    dense = (tensor for tensor in tensors_in(state) if not getattr(tensor, "is_sparse", False))
-    return _OVERHEAD + sum(tensor.nbytes for tensor in dense)
-
-
 class Snapshots:
     """Those of the present line, oldest first. `clock` decides when one is due, and a test may replace it."""
 
-    def __init__(self) -> None:
+    def __init__(self, builder: Builder, loop: Loop, notices: Notices) -> None:
+        self._builder, self._loop, self._notices = builder, loop, notices
         self.clock: Callable[[], float] = time.perf_counter
         self.kept: list[Snapshot] = []
-        self._reserved = 0  # bytes of the budget that branches hold
+        self._vault = Vault()
         self._due: float | None = None
+        self._pins_next = True
+        self._paid_off: float | None = None  # when the pinned snapshots so far will have had only their share of time
 
-    def start_over(self, kept: list[Snapshot], reserved: int, budget_mb: float, step: int) -> None:
-        """The run has moved to `step` of a line that has these snapshots."""
-        self.kept, self._reserved, self._due = kept, reserved, None
-        self._thin(budget_mb * 1e6 - reserved, step)
+    def start_over(self, kept: list[Snapshot], *, pins_next: bool) -> None:
+        """The run has moved to a line that has these snapshots."""
+        self.kept = sorted(set(kept), key=lambda snapshot: (snapshot.moves, snapshot.edits))
+        self._due, self._pins_next = None, pins_next or not kept
 
-    def take_next(self) -> None:
+    def pin_next(self) -> None:
         """Something has changed that a replay could not make again, so the next step needs a snapshot before it."""
-        self._due = None
+        self._pins_next = True
+        if self._paid_off is None or self._paid_off - self.clock() < _BURST / _SHARE:
+            self._due = None
 
-    def consider(self, parts: Parts, loop: Loop) -> None:
+    def consider(self) -> None:
         """Before a step: take a snapshot if enough time has passed to pay for it."""
-        began = self.clock()
+        began, loop = self.clock(), self._loop
         if self._due is not None and began < self._due:
             return
-        budget = parts.settings.snapshot_budget_mb * 1e6 - self._reserved
-        state = capture(parts, loop) if budget > 0 else {}
-        if state and (size := _size_of(state)) <= budget:
-            here = (loop.progress.moves, len(loop.journal.edits))
-            self.kept = [snapshot for snapshot in self.kept if (snapshot.moves, snapshot.edits) != here]
-            self._thin(budget - size, loop.progress.step)
-            if sum(snapshot.size for snapshot in self.kept) + size <= budget:
-                self.kept.append(Snapshot.of(state, loop))
+        here = (loop.progress.moves, len(loop.journal.edits))
+        changes = self._vault.compare(capture(self._builder.parts, loop))
+        snapshot = self._within_budgets(changes)
+        if snapshot is not None:
+            replaced = [old for old in self.kept if (old.moves, old.edits) == here]
+            snapshot.is_pinned = self._pins_next or any(old.is_pinned for old in replaced)
+            self.kept = [*(old for old in self.kept if old not in replaced), snapshot]
+        elif not self.kept:
+            self._notices.once(
+                f"A snapshot of this run takes {changes.size / 1e6:,.3g} MB, for which there is no room, so rewind() "
+                "reaches back only to the oldest checkpoint. Raise snapshot_disk_mb, or set TMPDIR to a local disk.",
+                "no snapshot",
+            )
         now = self.clock()
-        self._due = now + max(_SHORTEST_GAP, (now - began) / _SHARE)
+        if self._pins_next:
+            self._paid_off = max(self._paid_off or now, now) + (now - began) / _SHARE
+        self._due, self._pins_next = now + max(_SHORTEST_GAP, (now - began) / _SHARE), self._pins_next and not snapshot
 
-    def _thin(self, budget: float, now: int) -> None:
-        """Drop those whose loss leaves the smallest gap for its age. The oldest stays: it reaches furthest back."""
-        kept = self.kept
-        while len(kept) > 1 and (len(kept) >= _MOST or sum(snapshot.size for snapshot in kept) > budget):
-            steps = [snapshot.step for snapshot in kept] + [now]
-            del kept[min(range(1, len(kept)), key=lambda i: (steps[i + 1] - steps[i - 1]) / (now - steps[i] + 1))]
+    def hold(self, state: State | None = None) -> Snapshot:
+        """A snapshot of the present that must not fail. Without room it is made in memory, whatever the budget."""
+        changes = self._vault.compare(state or capture(self._builder.parts, self._loop))
+        return self._within_budgets(changes) or self._made(changes, on_disk=False)
+
+    def _within_budgets(self, changes: Changes) -> Snapshot | None:
+        is_large = changes.size * _FEWEST_IN_MEMORY > self._budget(on_disk=False)
+        for on_disk in (is_large, not is_large):
+            if self._make_room(changes.size, on_disk):
+                with contextlib.suppress(OSError):
+                    return self._made(changes, on_disk=on_disk)
+        return None
+
+    def _made(self, changes: Changes, *, on_disk: bool) -> Snapshot:
+        state, spaces = self._vault.keep(changes, on_disk=on_disk)
+        journal, structure = self._loop.journal, self._builder.structure
+        return Snapshot(state, journal.history._lengths(), len(journal.edits), structure, spaces, changes.size, on_disk)
+
+    def _budget(self, *, on_disk: bool) -> float:
+        settings = self._builder.parts.settings
+        if not on_disk:
+            return settings.snapshot_budget_mb * 1e6
+        room = (_scratch.free_bytes() + self._vault.used(on_disk=True)) / self._builder.parts.hardware.ranks.size
+        asked = settings.snapshot_disk_mb
+        return min(_MOST_DISK, room / 4) if asked is None else min(asked * 1e6, 0.9 * room)
+
+    def _make_room(self, size: int, on_disk: bool) -> bool:
+        if size > (budget := self._budget(on_disk=on_disk)):
+            return False
+        while len(self.kept) >= _MOST:
+            self._drop_one(None)
+        while self._vault.used(on_disk=on_disk) + size > budget:
+            if not self._drop_one(on_disk):
+                return False
+        return True
+
+    def _drop_one(self, on_disk: bool | None) -> bool:
+        """The one whose loss leaves the smallest gap for its age. The oldest stays: it reaches furthest back."""
+        kept, now = self.kept, self._loop.progress.step
+        steps = [snapshot.step for snapshot in kept] + [now]
+        candidates = [i for i in range(1, len(kept)) if on_disk in (None, kept[i].is_on_disk)]
+        if not (self._pins_next or on_disk is None):  # a pinned one gives way only to another
+            candidates = [i for i in candidates if not kept[i].is_pinned]
+
+        def worth(i: int) -> tuple[bool, float]:
+            return kept[i].is_pinned, (steps[i + 1] - steps[i - 1]) / (abs(now - steps[i]) + 1)
+
+        if candidates:
+            del kept[min(candidates, key=worth)]
+        return bool(candidates)

@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from nbtrain._build.parts import Parts
+from nbtrain._build.settings import OF_THE_LINE
 from nbtrain._loop.loop import Loop
-from nbtrain._nested import deep_copy, map_tensors, unwrap
+from nbtrain._nested import deep_copy, map_tensors, tensors_in, unwrap
 from nbtrain._results import StepResult
+from nbtrain._scratch import copy_aside
 from nbtrain._step import switching
 from nbtrain._step.groups import Group
 from nbtrain._step.objective import Objective
@@ -30,6 +32,7 @@ def capture(parts: Parts, loop: Loop) -> State:
         "optimizers": [group.optimizer.state_dict() for group in parts.groups],
         "r": reduction_factor(model),
         "scaler": None if scaler is None else scaler.state_dict(),
+        "settings": {name: vars(parts.settings)[name] for name in OF_THE_LINE},
         "run": {
             **loop.state_dict(),
             "groups": [{**group.state_dict(), "members": _members(group, names)} for group in parts.groups],
@@ -48,14 +51,20 @@ def capture_for_file(parts: Parts, loop: Loop) -> State:
     if not switching.with_modes(parts.groups):
         return capture(parts, loop)
     with switching.for_evaluation(parts.groups) as training_weights:
-        state = deep_copy(capture(parts, loop))
-    state["run"]["training_weights"] = deep_copy(training_weights)
+        state = copy_aside(capture(parts, loop))
+    state["run"]["training_weights"] = copy_aside(training_weights)
     return state
+
+
+def size_of(state: State) -> int:
+    """In bytes, roughly."""
+    return sum(tensor.nbytes for tensor in tensors_in(state) if not getattr(tensor, "is_sparse", False))
 
 
 def state_in(saved: Saved) -> State:
     """The state in a file of ours."""
-    common = {"r": saved.contents.get("r"), "scaler": saved.contents.get("scaler")}
+    settings = {name: value for name, value in (saved.own or {})["settings"].items() if name in OF_THE_LINE}
+    common = {"r": saved.contents.get("r"), "scaler": saved.contents.get("scaler"), "settings": settings}
     return {"model": saved.weights, "optimizers": saved.states("optimizer"), **common, "run": saved.own}
 
 

@@ -12,7 +12,8 @@ from nbtrain._nested import comes_from, sketch, tensors_in
 from nbtrain._seeding import KeptRandomState
 from nbtrain.data._arrays import Arrays, is_arrays
 from nbtrain.data._plans import EachIndex
-from nbtrain.data._sources import ArraySource, DatasetSource, IterableSource, Source, known_length
+from nbtrain.data._sources import ArraySource, DatasetSource, Source, known_length
+from nbtrain.data._streams import IterableSource
 from nbtrain.data._workers import Fetcher
 
 Collate = Callable[[Any], Any]

@@ -6,14 +6,12 @@ from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils.data import DataLoader
 
-from nbtrain._errors import DatasetError
-from nbtrain._nested import comes_from, deep_copy, map_tensors, tensors_in
+from nbtrain._nested import deep_copy, map_tensors, tensors_in
 from nbtrain._seeding import derive, seed_all
 from nbtrain.data import _workers
 from nbtrain.data._arrays import Arrays
-from nbtrain.data._plans import BorrowedGenerators, EachIndex, EvenPlan, SampledPlan, announce_epoch, inner_parts
+from nbtrain.data._plans import EachIndex, EvenPlan, SampledPlan, announce_epoch, inner_parts
 
 
 def count_samples(batch: Any) -> int:
@@ -266,91 +264,3 @@ class DatasetSource(_Planned):
 def _tasks(plan: Any, stream: int, first: int, stride: int) -> Iterator[_workers.Task]:
     for index in itertools.takewhile(plan.has, itertools.count(first, stride)):
         yield stream, index, _listed(plan.rows(index))
-
-
-def _is_stateful_loader(part: Any) -> bool:
-    return isinstance(part, DataLoader) and comes_from(part, "torchdata")
-
-
-class _Rewound:
-    """Stands in for a StatefulDataLoader, whose state at an epoch's end holds the last epoch's order, not the next's.
-
-    Without a state it starts each epoch afresh, under our seeds. Checkpoints may still hold one, which is passed on.
-    """
-
-    def __init__(self, loader: Any) -> None:
-        self.load_state_dict = loader.load_state_dict
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-
-class IterableSource(Source):
-    """Any other iterable. To reach a position, its epoch is replayed from the start under the same seeds."""
-
-    def __init__(self, iterable: Iterable[Any], name: str) -> None:
-        if isinstance(iterable, DataLoader):
-            self.batch_size = iterable.batch_size
-            iterable = _workers.private_copy(iterable) if iterable.num_workers else iterable
-        self._parts = inner_parts(iterable)
-        super().__init__(_Rewound(part) if _is_stateful_loader(part) else part for part in self._parts)
-        self._iterable, self._name = iterable, name
-        self.length = known_length(iterable)
-        self._iterator: Iterator[Any] | None = None
-        self._epoch = -1
-        self._buffer: dict[int, Any] = {}
-        self._fetched = self._floor = 0
-
-    def has(self, epoch: int, index: int) -> bool:
-        if epoch != self._epoch or (index < self._fetched and index not in self._buffer):
-            self._floor = index if epoch != self._epoch else min(index, self._floor)
-            self._open(epoch)
-        while index >= self._fetched and self._iterator is not None:
-            self._fetch()
-        return index < self._fetched
-
-    def get(self, epoch: int, index: int) -> tuple[Any, int]:
-        self.has(epoch, index)
-        return self._buffer[index], count_samples(self._buffer[index])
-
-    def visit(self, epoch: int, index: int) -> None:
-        self._floor = index
-        self._buffer = {number: batch for number, batch in self._buffer.items() if number >= index}
-
-    def close(self) -> None:
-        _workers.shut_down(self._iterator)
-        self._iterator, self._epoch, self._buffer = None, -1, {}
-
-    def _open(self, epoch: int) -> None:
-        self.close()
-        self._stream = derive(self.seed, "fetch", epoch)
-        self._generators = BorrowedGenerators(self._parts, self._stream)
-        seed_all(self._stream, -1)
-        self._by_epoch.visit(epoch)
-        announce_epoch(self._parts, epoch)
-        with self._generators.lent():
-            self._iterator = _workers.start(self._iterable)
-        self._epoch, self._fetched = epoch, 0
-
-    def _fetch(self) -> None:
-        seed_all(self._stream, self._fetched)
-        try:
-            with self._generators.lent():
-                batches = [] if self._iterator is None else [_workers.fetch(self._iterator)]
-        except StopIteration:
-            batches = []
-        except BaseException:
-            self.close()
-            raise
-        if batches:
-            if self._fetched >= self._floor:
-                self._buffer[self._fetched] = batches[0]
-            self._fetched += 1
-        elif self._fetched:
-            self._iterator, self.length = None, self._fetched
-        else:
-            self.close()
-            raise DatasetError(
-                f"{self._name} gave no batches. If it wraps a generator, that can be read only once: "
-                "give it an __iter__ that starts afresh each time."
-            )

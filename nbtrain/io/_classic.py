@@ -9,6 +9,7 @@ from torch import nn
 from nbtrain._nested import unwrap
 from nbtrain.io._finding import open_checkpoint
 from nbtrain.io._format import common_keys
+from nbtrain.io._frozen import fill_in
 from nbtrain.io._weights import match_weights, put_weights, weights_of
 from nbtrain.io._writing import write_checkpoint
 
@@ -27,6 +28,7 @@ def load_checkpoint(
     >>> model, state = load_checkpoint(model, "best_model.pth.tar", eval=True)
     """
     saved = open_checkpoint(checkpoint_path)
+    fill_in(saved, [weights_of(model)])
     match = match_weights(model, saved.weights)
     match.require_all(saved.path)
     if use_cuda:

@@ -5,13 +5,15 @@ import os
 import re
 import warnings
 from collections.abc import Iterator
+from datetime import datetime
 from pathlib import Path
 
 from nbtrain._errors import CheckpointError, some
 from nbtrain.io._format import Saved, read_checkpoint
+from nbtrain.io._ledger import MODEL_FILE, located, read_ledger, run_folder_of
+from nbtrain.io._locking import settle
 from nbtrain.io._reading import DamagedFile
 
-MODEL_FILE = re.compile(r"(?P<kind>checkpoint|best_model)(?:_(?P<step>\d+))?\.pth(?:\.tar)?")
 _UNSAFE = re.compile(r'[\x00-\x1f/\\:*?"<>|]' if os.name == "nt" else r"[\x00-\x1f/\\]")
 _STAMP = r"-(\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d|[A-Z][a-z]+-\d\d-\d{4}_\d\d\+\d\d[AP]M)-\w+"  # ours, or Coqui's
 
@@ -37,12 +39,19 @@ def step_of(path: Path) -> int:
     return int(match["step"]) if match and match["step"] else read_checkpoint(path, peek=True).step
 
 
+def rank_of(path: Path) -> tuple[int, bool, int, str]:
+    """Later files rank higher. At the same step, a checkpoint is later than a best model."""
+    match = MODEL_FILE.fullmatch(path.name)
+    variant = int(match["variant"] or 1) if match else 1
+    return step_of(path), path.name.startswith("checkpoint"), variant, path.name
+
+
 def newest_first(folder: Path) -> Iterator[Path]:
-    """A folder's model files, the latest step first. At the same step, a checkpoint is later than a best model."""
+    """A folder's model files, the latest step first."""
     ranked = []
     for path in model_files(folder):
         try:
-            ranked.append((step_of(path), path.name.startswith("checkpoint"), modified(path), path))
+            ranked.append((rank_of(path), path))
         except DamagedFile as error:
             _warn(error)
     yield from (entry[-1] for entry in sorted(ranked, reverse=True))
@@ -50,14 +59,16 @@ def newest_first(folder: Path) -> Iterator[Path]:
         yield folder / "model.pt"
 
 
-def open_checkpoint(path: str | os.PathLike[str], *, peek: bool = False) -> Saved:
+def open_checkpoint(path: str | os.PathLike[str], *, peek: bool = False, mapped: bool = False) -> Saved:
     """Read a file, or the newest whole checkpoint in a run folder."""
     path = Path(path).expanduser().absolute()
     if not path.is_dir():
-        return read_checkpoint(path, peek=peek)
+        settle(run_folder_of(path))
+        return read_checkpoint(located(path), peek=peek, mapped=mapped)
+    settle(path)
     for candidate in newest_first(path):
         try:
-            return read_checkpoint(candidate, peek=peek)
+            return read_checkpoint(candidate, peek=peek, mapped=mapped)
         except DamagedFile as error:
             _warn(error)
     if files := model_files(path):
@@ -73,17 +84,23 @@ def runs_named(output_path: Path, run_name: str) -> list[Path]:
     found = []
     with contextlib.suppress(FileNotFoundError, NotADirectoryError):
         for folder in output_path.iterdir():
-            if pattern.fullmatch(folder.name) and (files := model_files(folder)):
-                found.append((max(map(modified, [*files, folder / "config.json"])), folder))
+            if match := pattern.fullmatch(folder.name):
+                settle(folder)
+                if model_files(folder):
+                    found.append((_last_written(folder, match[1]), folder))
     return [folder for _, folder in sorted(found, reverse=True)]
 
 
-def modified(path: Path) -> int:
-    """When a file was last written, in nanoseconds; 0 if it is not there."""
-    try:
-        return path.stat().st_mtime_ns
-    except OSError:
-        return 0
+def _last_written(folder: Path, stamp: str) -> int:
+    """In nanoseconds, by what the files say: copies and mounted drives change modification times."""
+    times = [ledger.chosen if (ledger := read_ledger(folder)) else 0]
+    with contextlib.suppress(ValueError, OverflowError):  # all there is for files that do not say
+        form = "%Y-%m-%d_%H-%M-%S" if stamp[0].isdigit() else "%B-%d-%Y_%I+%M%p"
+        times.append(int(datetime.strptime(stamp, form).timestamp()) * 10**9)
+    with contextlib.suppress(CheckpointError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # damage is named if the run is loaded
+        times.append((open_checkpoint(folder, peek=True).own or {}).get("written", 0))
+    return max(times)
 
 
 def _warn(error: DamagedFile) -> None:

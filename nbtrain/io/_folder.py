@@ -3,19 +3,17 @@
 import contextlib
 import os
 import secrets
-import sys
 import tempfile
 from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
 
 from nbtrain._errors import CheckpointError
-from nbtrain.io._finding import folder_prefix, model_files, modified, step_of
+from nbtrain.io._finding import folder_prefix, model_files
 from nbtrain.io._format import read_checkpoint
-from nbtrain.io._writing import TEMPORARY, write_error
-
-if sys.platform != "win32":
-    import fcntl
+from nbtrain.io._ledger import STAGED, finish_moves, read_ledger
+from nbtrain.io._locking import Lock
+from nbtrain.io._writing import TEMPORARY, rename, write_error
 
 
 def stamp() -> str:
@@ -32,15 +30,14 @@ def _is_a_trainers(path: Path) -> bool:
 class RunFolder:
     """A folder that need not exist yet.
 
-    A trainer may write while it holds the folder's lock and nobody else has written since it last looked. The
-    lock is the kernel's, on the folder itself, so a killed process leaves nothing to clean up.
+    A trainer may write while it holds the folder's lock and nobody else has written since it last looked.
     """
 
     def __init__(self, path: Path, *, is_new: bool) -> None:
         self.path = path
         self.is_new = is_new
         self.exists = not is_new
-        self._lock: int | None = None
+        self._lock = Lock()
         self._seen = self._listing()
 
     @classmethod
@@ -64,71 +61,53 @@ class RunFolder:
         except OSError as error:
             raise write_error(self.path, error) from error
         # A model or a callback may have written into the folder before we did, or while we held it.
-        is_ours = self._lock is not None or not (self.exists or any(map(_is_a_trainers, model_files(self.path))))
+        was_held = self._lock.is_held
+        is_ours = was_held or not (self.exists or any(map(_is_a_trainers, model_files(self.path))))
         self.exists = True
-        if self._lock is None and not self._take_lock():
+        if not was_held and not self._lock.take(self.path):
             return False
-        if is_ours:
-            self.note_own_writes()
-        elif not self._listing().items() <= self._seen.items():
-            self._unlock()
+        if not is_ours and not self._listing().items() <= self._seen.items():
+            self._lock.release()
             return False
-        for stale in self.path.glob(TEMPORARY.format("*")):
-            with contextlib.suppress(OSError):
-                stale.unlink()
+        finish_moves(self.path, read_ledger(self.path))
+        self.note_own_writes()
+        for pattern in () if was_held else (TEMPORARY, STAGED):
+            for stale in self.path.glob(pattern.format("*")):
+                with contextlib.suppress(OSError):
+                    stale.unlink()
         return True
 
     def release(self) -> None:
         """Let another trainer claim the folder."""
-        if self._lock is not None:
-            with contextlib.suppress(CheckpointError):
-                self.note_own_writes()
-        self._unlock()
-
-    def _unlock(self) -> None:
-        if self._lock is not None and sys.platform != "win32":
-            fcntl.flock(self._lock, fcntl.LOCK_UN)  # closing is not enough: forked workers share the descriptor
-            os.close(self._lock)
-            self._lock = None
+        try:
+            if self._lock.is_held:
+                with contextlib.suppress(CheckpointError):
+                    self.note_own_writes()
+        finally:
+            self._lock.release()
 
     def note_own_writes(self) -> None:
         """Record that the files now in the folder are this trainer's doing."""
         self._seen = self._listing()
 
-    def later_than(self, step: int) -> list[Path]:
-        """The model files from after `step`."""
-        later = []
-        for path in model_files(self.path):
-            with contextlib.suppress(CheckpointError):  # an unreadable file cannot pass for the newest
-                if step_of(path) > step:
-                    later.append(path)
-        return later
-
     def move(self, files: Iterable[Path], to: Path) -> None:
-        """Move files into or out of a subfolder."""
+        """Move files into a subfolder."""
         try:
             for path in files:
                 to.mkdir(exist_ok=True)
-                path.replace(to / path.name)
+                rename(path, to / path.name)
         except OSError as error:
             raise write_error(to, error) from error
         finally:
             self.note_own_writes()
 
-    def _listing(self) -> dict[str, int]:
-        return {path.name: modified(path) for path in model_files(self.path)}
+    def _listing(self) -> dict[str, bytes]:
+        return {path.name: _ending(path) for path in model_files(self.path)}
 
-    def _take_lock(self) -> bool:
-        if sys.platform == "win32":
-            return True
-        try:
-            descriptor = os.open(self.path, os.O_RDONLY)
-        except OSError as error:
-            raise write_error(self.path, error) from error
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            os.close(descriptor)
-            return not isinstance(error, BlockingIOError)  # some network file systems have no such locks
-        self._lock = descriptor
-        return True
+
+def _ending(path: Path) -> bytes:
+    """Enough to tell that a file was written again: a zip ends with its checksums, and torch's with an id of all."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 512))
+        return file.read()
+    return b""

@@ -53,6 +53,11 @@ class Saved:
     own: dict[str, Any] | None
 
     @property
+    def left_out(self) -> dict[str, str]:
+        """The digest of each frozen tensor that `save_frozen=False` has kept out of the file."""
+        return (self.own or {}).get("frozen", {})
+
+    @property
     def step(self) -> int:
         return self._count("step")
 
@@ -89,9 +94,9 @@ class Saved:
         raise DamagedFile(f"{self.path} has {key}={value!r}; expected a whole number, 0 or more.")
 
 
-def read_checkpoint(path: Path, *, peek: bool = False) -> Saved:
-    """Read a file of any dialect. See `read_file` for `peek`."""
-    contents = read_file(path, peek=peek)
+def read_checkpoint(path: Path, *, peek: bool = False, mapped: bool = False) -> Saved:
+    """Read a file of any dialect. See `read_file` for `peek` and `mapped`."""
+    contents = read_file(path, peek=peek, mapped=mapped)
     weights = _find_weights(contents)
     if weights is None:
         raise DamagedFile(f"{path} holds {sketch(contents)}; expected a state dict, or a dict with one under 'model'.")

@@ -4,6 +4,7 @@ Only torch's own weights-only unpickler ever reads the file. Names that it refus
 Coqui are known to pickle are bound to inert stand-ins; nothing is imported.
 """
 
+import os
 import pickle
 import re
 import warnings
@@ -27,15 +28,20 @@ class DamagedFile(CheckpointError):
     """The file is not a whole checkpoint, so a folder's older files are worth trying."""
 
 
-def read_file(path: Path, *, peek: bool = False) -> Any:
-    """The object in a torch file, on the CPU. With `peek`, tensors are mapped rather than read and verified."""
+def read_file(path: Path, *, peek: bool = False, mapped: bool = False) -> Any:
+    """The object in a torch file, on the CPU.
+
+    `mapped`: tensors take no memory, and stay tied to the file. `peek`: the same, and their bytes are not verified.
+    """
     is_zip = _check_container(path, verify=not peek)
+    # Windows cannot move a mapped file, so there it is done only for a moment's look.
+    maps = is_zip and (peek or (mapped and os.name != "nt"))
     allowed: list[Any] = []
     while True:
         try:
             with torch.serialization.safe_globals(allowed), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # about pickle protocols and old storage classes
-                return torch.load(path, map_location="cpu", weights_only=True, mmap=peek and is_zip)
+                return torch.load(path, map_location="cpu", weights_only=True, mmap=maps)
         except pickle.UnpicklingError as error:
             match = _REFUSED_NAME.search(str(error))
             if match is None:
@@ -51,7 +57,9 @@ def read_file(path: Path, *, peek: bool = False) -> Any:
         except MemoryError:
             raise
         except Exception as error:  # what a damaged stream raises depends on where the damage lies
-            raise DamagedFile(f"{path} is cut off or damaged ({type(error).__name__}: {error}).") from error
+            if not maps:
+                raise DamagedFile(f"{path} is cut off or damaged ({type(error).__name__}: {error}).") from error
+            maps = False  # some drives cannot map files
 
 
 def _check_container(path: Path, *, verify: bool) -> bool:

@@ -11,7 +11,8 @@ import torch
 from torch import nn
 
 from nbtrain._errors import CheckpointError, some
-from nbtrain._nested import deep_copy, unwrap
+from nbtrain._nested import unwrap
+from nbtrain._scratch import copy_aside
 
 _COMPILED = re.compile(r"(?<![^.])_orig_mod(\.|$)")  # a submodule can be compiled on its own
 
@@ -53,7 +54,7 @@ class Match:
 
 
 def match_weights(model: nn.Module, weights: Mapping[str, Any]) -> Match:
-    """Compare names and shapes, changing nothing."""
+    """Compare names and shapes, changing nothing. A weight that is `...` fits any shape."""
     own = {_COMPILED.sub("", name): (name, value) for name, value in unwrap(model).state_dict().items()}
     theirs = {_COMPILED.sub("", name): value for name, value in weights.items()}
     # A model may have a child that really is called "module", so the prefix goes only if that fits better.
@@ -67,7 +68,7 @@ def match_weights(model: nn.Module, weights: Mapping[str, Any]) -> Match:
         if name not in theirs:
             if not name.endswith("num_batches_tracked"):  # torch 0.4 had none
                 match.missing.append(name)
-        elif _shape(value) in (None, _shape(theirs[name])):
+        elif theirs[name] is ... or _shape(value) in (None, _shape(theirs[name])):
             match.fitting[own_name] = theirs[name]
         else:
             match.misshapen.append(f"{name} is {_shape(theirs[name])} in the file and {_shape(value)} in the model")
@@ -82,7 +83,7 @@ def _shape(value: Any) -> tuple[int, ...] | None:
 def put_weights(model: nn.Module, match: Match, path: Path) -> None:
     """Load the weights that fit, all or none."""
     inner = unwrap(model)
-    before = deep_copy({k: v for k, v in inner.state_dict().items() if not nn.parameter.is_lazy(v)})
+    before = copy_aside({k: v for k, v in inner.state_dict().items() if not nn.parameter.is_lazy(v)})
     try:
         inner.load_state_dict(match.fitting, strict=False)
     except Exception as error:

@@ -1,9 +1,11 @@
 """Write a file so that its name always holds either the old contents or the whole of the new."""
 
 import contextlib
+import errno
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import IO, Any
@@ -16,6 +18,8 @@ from nbtrain.io._plain import Unsavable, plain
 
 # Coqui's readers are misled by temporary names that start with "checkpoint_" or end in ".pth".
 TEMPORARY = ".nbtrain-{}.tmp"
+_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
+_BUSY = (errno.EBUSY, errno.EACCES, errno.EPERM, errno.EAGAIN, errno.ETXTBSY)
 
 
 def write_checkpoint(contents: Mapping[str, Any], path: Path) -> None:
@@ -46,14 +50,34 @@ def write_file(path: Path, write: Callable[[IO[bytes]], object]) -> None:
             with temporary.open("xb") as file:
                 write(file)
                 file.flush()
-                os.fsync(file.fileno())
-            os.replace(temporary, path)
+                _sync(file)
+            rename(temporary, path)
         except (OSError, RuntimeError) as error:
             raise write_error(path, error) from error
         finally:
             with contextlib.suppress(OSError):
                 temporary.unlink()
         _sync_folder(path.parent)
+
+
+def rename(source: Path, target: Path) -> None:
+    """A virus scanner or a syncing drive may hold a file for a moment, so try again for about three seconds."""
+    for pause in (0.01, 0.05, 0.2, 0.5, 1.0, 1.5, None):
+        try:
+            os.replace(source, target)
+            return
+        except OSError as error:
+            if pause is None or error.errno not in _BUSY:
+                raise
+            time.sleep(pause)
+
+
+def _sync(file: IO[bytes]) -> None:
+    try:
+        os.fsync(file.fileno())
+    except OSError as error:
+        if error.errno not in _UNSUPPORTED:  # as on some mounted drives
+            raise
 
 
 def write_error(path: Path, error: BaseException) -> CheckpointError:

@@ -6,7 +6,18 @@ from torch import nn
 
 from nbtrain import ConfigError, TrainingInterrupted
 from nbtrain.callbacks import Checkpoint, EarlyStopping, PauseAt
-from support import assert_equal, assert_same_run, data, make, names_in, plain_net, straight, weights
+from support import (
+    assert_best_agrees,
+    assert_equal,
+    assert_same_run,
+    data,
+    make,
+    names_in,
+    noisy_net,
+    plain_net,
+    straight,
+    weights,
+)
 
 
 @pytest.mark.parametrize("step", [0, 1, 5, 8])
@@ -89,11 +100,10 @@ def test_a_reloaded_run_rewinds_by_its_checkpoints_and_names_its_reach():
     assert_same_run(trainer, straight(7))
 
 
-def test_weights_edited_by_hand_land_on_a_true_snapshot(capsys):
+def test_weights_edited_unseen_land_on_a_true_snapshot(capsys):
     trainer = make(save_checkpoints=False)
     trainer.step(3)
-    with torch.no_grad():
-        trainer.model[4].weight.mul_(2)
+    trainer.model[4].weight.data.mul_(2)
     trainer.step(4)
     trainer._controller.snapshots.kept[1:] = []
     trainer.rewind(6)
@@ -186,11 +196,120 @@ def test_assignments_to_the_config_are_rewound():
     assert_equal(trainer.step().batch[0], data()[0][32:34])
 
 
-def test_a_rewind_to_before_an_added_parameter_group_is_refused():
-    model = plain_net()
-    trainer = make(model, optimizer=torch.optim.Adam(model[2].parameters()), save_checkpoints=False)
-    trainer.step(2)
-    trainer.optimizer.add_param_group({"params": model[0].parameters()})
-    with pytest.raises(ConfigError, match="parameter groups were added"):
-        trainer.rewind(1)
-    assert trainer.step().step == 3
+def test_counting_back_and_going_to_the_best_model():
+    trainer = make(plain_net)
+    with pytest.raises(ConfigError, match="no best model"):
+        trainer.rewind("best")
+    trainer.fit(2)
+    with torch.no_grad():
+        trainer.model[2].weight.neg_()
+    trainer.fit(1)
+    trainer.rewind(-2)
+    assert trainer.total_steps_done == 13
+    trainer.rewind("best")
+    assert_same_run(trainer, straight(10, model=plain_net))
+    for wrong in (-11, "worst", 1.5, True):
+        with pytest.raises(ConfigError):
+            trainer.rewind(wrong)
+
+
+def replace_head(trainer):
+    torch.manual_seed(0)
+    trainer.model[4] = nn.Linear(8, 5)
+
+
+def grow(trainer):
+    for parameter in trainer.model[4].parameters():
+        parameter.data = torch.cat([parameter.data, parameter.data])
+
+
+BY_HAND = {
+    "unfreezing": lambda t: t.model.requires_grad_(),
+    "a batch size": lambda t: setattr(t.config, "batch_size", 4),
+    "accumulation": lambda t: setattr(t.config, "grad_accum_steps", 2),
+    "a mode": lambda t: t.model[3].eval(),
+    "a rate": lambda t: t.optimizer.param_groups[0].update(lr=0.1),
+    "weights": torch.no_grad()(lambda t: t.model[4].weight.mul_(2)),
+    "a layer": replace_head,
+    "an activation": lambda t: t.model.__setitem__(2, nn.Tanh()),
+    "a shape": grow,
+    "a parameter group": lambda t: t.optimizer.add_param_group({"params": t.model[1].parameters(), "lr": 0.1}),
+}
+
+
+def changed_at_7(change, steps, **more):
+    def model(config):
+        net = noisy_net()
+        net[0].requires_grad_(False)
+        return net
+
+    def optimizer(model):
+        return torch.optim.Adam([*model[0].parameters(), *model[4].parameters()], 0.01)
+
+    trainer = make(model, optimizer=optimizer, scheduler="exponential", lr_scheduler_params={"gamma": 0.9}, **more)
+    trainer._controller.snapshots.clock = lambda: 0.0  # so that none is taken just because it is due
+    trainer.fit(steps=min(7, steps))
+    if steps >= 7:
+        BY_HAND[change](trainer)
+        trainer.fit(steps=steps - 7)
+    return trainer
+
+
+@pytest.mark.parametrize("budget", [256, 0])
+@pytest.mark.parametrize("change", BY_HAND)
+def test_a_change_by_hand_is_part_of_the_line_and_is_crossed_both_ways(change, budget, capsys):
+    trainer = changed_at_7(change, 16, snapshot_budget_mb=budget)
+    for move, argument, step in [("rewind", 12, 12), ("rewind", 4, 4), ("switch", 0, 16), ("rewind", 9, 9)]:
+        getattr(trainer, move)(argument)
+        assert_same_run(trainer, changed_at_7(change, step, save_checkpoints=False))
+        assert_best_agrees(trainer)
+    trainer.step(3)
+    assert_same_run(trainer, changed_at_7(change, 12, save_checkpoints=False))
+    trainer.rewind(3)
+    trainer.step(6)
+    assert_same_run(trainer, unchanged(9))
+    assert "did not reproduce" not in capsys.readouterr().out
+
+
+def unchanged(steps):
+    trainer = changed_at_7("weights", 0, save_checkpoints=False)
+    trainer.step(steps)
+    return trainer
+
+
+@pytest.mark.parametrize("change", ["unfreezing", "a batch size", "a mode", "a rate", "a parameter group"])
+def test_a_reloaded_run_crosses_changes_by_hand_too(change):
+    folder = changed_at_7(change, 16, save_step=4, save_n_checkpoints=9).output_path
+    if change != "a parameter group":  # the others can be replayed
+        (folder / "checkpoint_8.pth.tar").unlink()
+    trainer = changed_at_7(change, 0, batch_size=...)
+    trainer.load(folder)
+    trainer.rewind(10)
+    assert_same_run(trainer, changed_at_7(change, 10, save_checkpoints=False))
+    trainer.rewind(5)
+    trainer.step(4)
+    assert_same_run(trainer, unchanged(9))
+
+
+def test_a_change_that_no_snapshot_holds_is_named(capsys):
+    folder = changed_at_7("weights", 12).output_path
+    trainer = changed_at_7("weights", 0)
+    trainer.load(folder)
+    (folder / "best_model.pth.tar").unlink()
+    trainer.rewind(9)
+    assert "step 8: the weights were changed by hand" in capsys.readouterr().out
+    assert_same_run(trainer, unchanged(7))
+
+
+def test_a_replay_that_agrees_within_rounding_lands_on_the_step_and_says_how_far_it_drifted(capsys):
+    noise = torch.Generator().manual_seed(0)
+    trainer = make(lr=0.03)
+    trainer.model.register_forward_hook(lambda _, __, out: out * (1 + 3e-7 * torch.randn(out.shape, generator=noise)))
+    trainer._controller.snapshots.clock = lambda: 0.0
+    trainer.step(200)
+    losses = trainer.history["train/loss"][:]
+    trainer.rewind(190)
+    assert trainer.total_steps_done == 190 and trainer.history["train/loss"] == losses[:190]
+    assert "drifted by up to" in capsys.readouterr().out
+    assert torch.load(trainer.output_path / "best_model.pth.tar")["model_loss"] == trainer.best_loss
+    assert trainer.step().loss == pytest.approx(losses[190], rel=0.05)

@@ -77,21 +77,30 @@ def test_pauses_return_and_the_run_goes_on():
 
 @pytest.mark.parametrize(
     ("options", "steps"),
-    [({"every_steps": 4}, [4, 8]), ({"every_epochs": 2}, [10]), ({"every_seconds": 150}, [3, 6, 9]), (None, [5, 10])],
+    [({"every_steps": 4}, [4, 8]), ({"every_epochs": 2}, [10]), ({"every_seconds": 150}, [3, 6, 9])],
 )
-def test_checkpoints_by_steps_epochs_seconds_and_by_default_every_five_minutes(options, steps, monkeypatch):
+def test_checkpoints_by_steps_epochs_and_seconds(options, steps, monkeypatch):
     clock = [0.0]
     monkeypatch.setattr(time, "monotonic", lambda: clock[0])
-    tick = {
-        "on_train_step_start": lambda _: clock.append(
-            clock.pop() + (60 if "every_seconds" in (options or ["every_seconds"]) else 1)
-        )
-    }
-    trainer = make(callbacks=[tick, options and Checkpoint(**options)])
+    tick = {"on_train_step_start": lambda _: clock.append(clock.pop() + (60 if "every_seconds" in options else 1))}
+    trainer = make(callbacks=[tick, Checkpoint(**options)])
     trainer.step(11)
     assert {name for name in names_in(trainer.output_path) if "checkpoint" in name} == {
         f"checkpoint_{n}.pth.tar" for n in steps
     }
+
+
+@pytest.mark.parametrize(("writing", "steps"), [(0.0, [2, 4, 6, 8]), (0.5, [2, 7]), (10.0, [2, 31])])
+def test_automatic_checkpoints_take_a_hundredth_of_the_time_and_come_every_five_minutes_at_least(
+    writing, steps, monkeypatch
+):
+    clock, save = [0.0], torch.save
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(torch, "save", lambda *arguments: (save(*arguments), clock.append(clock.pop() + writing)))
+    tick = {"on_train_step_start": lambda _: clock.append(clock.pop() + 10)}
+    trainer = make(train=data(400), callbacks=tick)
+    trainer.step(steps[-1] + 1)
+    assert [event.step for event in trainer.history.events] == steps
 
 
 @pytest.mark.parametrize("valid", ["default", None])

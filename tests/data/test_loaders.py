@@ -159,3 +159,38 @@ child.kill()
 @pytest.mark.slow
 def test_workers_under_forkserver_leave_the_users_later_processes_alone():
     assert run_python("-c", FORKSERVER) == f"{-signal.SIGTERM:d}\n"
+
+
+class Positioned:
+    """A stream whose state holds its position; or, with `holds_position=False`, only seems to."""
+
+    def __init__(self, holds_position=True):
+        self.position, self.reads, self.holds_position = 0, 0, holds_position
+
+    def __iter__(self):
+        batches = list(zip(*(column.split(2) for column in data()), strict=True))
+        self.position *= self.holds_position
+        while self.position < len(batches):
+            self.position, self.reads = self.position + 1, self.reads + 1
+            yield batches[self.position - 1]
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+@pytest.mark.parametrize("holds_position", [True, False])
+def test_a_stream_with_a_state_resumes_without_being_read_again(holds_position):
+    first, resumed = make(train=Positioned(holds_position)), make(train=(stream := Positioned(holds_position)))
+    first.step(15)
+    resumed.load(first.save())
+    resumed.load(resumed.save())
+    resumed.step()
+    assert stream.reads <= 3 if holds_position else stream.reads > 16
+    resumed.step(14)
+    resumed.rewind(17)
+    resumed.step(13)
+    assert_same_run(resumed, straight(30, train=Positioned(holds_position)))

@@ -64,6 +64,12 @@ def assert_same_run(one, other):
     assert one.best_loss == other.best_loss
 
 
+def assert_best_agrees(trainer, folder=None):
+    """The folder's best model is the one that `best_loss` is of."""
+    path = (folder or trainer.output_path) / "best_model.pth.tar"
+    assert (torch.load(path)["model_loss"] if path.exists() else float("inf")) == trainer.best_loss
+
+
 def at_step(step, action, hook="on_train_step_end"):
     """A callback that calls `action(trainer)` once, when that many steps are done."""
     waiting = [action]

@@ -233,10 +233,8 @@ def test_the_other_families_resume_bit_for_bit(clips, name, monkeypatch):
         assert_equal(trainer.model.noise_level, schedule)
 
 
-def test_an_assignment_reaches_the_config_that_the_model_reads(capsys):
-    config = register_config("glow_tts")()
-    model = setup_model(config)
-    trainer = Trainer(model, config=config, display="none", lr=0.5)
-    trainer.config.max_audio_len, trainer.config.batch_size = 1000, 3
-    trainer.save()
-    assert (model.config.max_audio_len, model.config.batch_size) == (1000, 3)
+def test_an_assignment_reaches_the_config_that_the_model_reads(clips):
+    trainer = glow_tts(clips)()
+    trainer.config.max_audio_len, trainer.config.batch_size = 10**6, 3
+    assert len(trainer.step().batch["text_input"]) == 3
+    assert (trainer.model.config.max_audio_len, trainer.model.config.batch_size) == (10**6, 3)

@@ -1,0 +1,50 @@
+"""Which layers and parameters a model had, and which optimizer had each, so that a rewind can put them back."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from nbtrain._step.groups import Group
+
+
+class Structure:
+    """It holds the objects themselves, and no values."""
+
+    def __init__(self, roots: Sequence[nn.Module], groups: Sequence[Group]) -> None:
+        modules = [module for root in roots for module in root.modules()]
+        self._modules = [(m, type(m), dict(m._modules), dict(m._parameters), set(m._buffers)) for m in modules]
+        self._members = [[list(part["params"]) for part in group.optimizer.param_groups] for group in groups]
+        parameters = [p for m in modules for p in m._parameters.values() if p is not None]
+        self._forms = [(p, p.shape, p.dtype) for p in parameters if not nn.parameter.is_lazy(p)]
+
+    def is_like(self, other: "Structure") -> bool:
+        return self._outline() == other._outline()
+
+    def _outline(self) -> list[Any]:
+        return [
+            [(id(module), kind, list(children), buffers) for module, kind, children, _, buffers in self._modules],
+            [(id(parameter), shape, dtype) for parameter, shape, dtype in self._forms],
+            [[list(map(id, parameters)) for parameters in parts] for parts in self._members],
+        ]
+
+    @property
+    def can_be_put(self) -> bool:
+        """Not if a layer has since been rebuilt from within, as pruning and weight norm do."""
+        return all(
+            (type(module), module._parameters.keys(), module._buffers.keys()) == (kind, parameters.keys(), buffers)
+            for module, kind, _, parameters, buffers in self._modules
+        )
+
+    def put(self, groups: Sequence[Group]) -> None:
+        """The weights and the optimizers' state have to be restored afterwards."""
+        for module, _, children, parameters, _ in self._modules:
+            module._modules.clear()
+            module._modules.update(children)
+            module._parameters.update(parameters)
+        for parameter, shape, dtype in self._forms:
+            if (parameter.shape, parameter.dtype) != (shape, dtype):
+                parameter.grad, parameter.data = None, torch.zeros(shape, dtype=dtype, device=parameter.device)
+        for group, members in zip(groups, self._members, strict=False):
+            group.put_members(members)

@@ -1,0 +1,86 @@
+"""What the user changes by hand between two calls becomes an edit, so that it is part of the run's line."""
+
+import contextlib
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+from nbtrain._build.builder import Builder
+from nbtrain._build.settings import OF_THE_LINE
+from nbtrain._loop.loop import Loop
+from nbtrain._store.snapshots import Snapshots
+from nbtrain.io._plain import is_savable
+
+# An edit holds the new values of these, so that a replay can make them again. Of the others it holds only the name.
+_REPLAYABLE = ("settings", "frozen layers", "modes", "optimizer options")
+
+
+class HandChanges:
+    def __init__(self, builder: Builder, loop: Loop, snapshots: Snapshots) -> None:
+        self._builder, self._loop, self._snapshots = builder, loop, snapshots
+        self._seen: dict[str, Any] | None = None
+
+    def mark(self) -> None:
+        """The run is left to the user as it now is."""
+        self._seen = self._look()
+
+    @contextlib.contextmanager
+    def unnoticed(self) -> Iterator[None]:
+        """For a block between calls that writes to weights and puts them back."""
+        was_unchanged = not _differs(self._seen, self._look())
+        try:
+            yield
+        finally:
+            if was_unchanged:
+                self.mark()
+
+    def record(self) -> None:
+        """Record what has changed since `mark`."""
+        before, self._seen = self._seen, self._look()
+        if before is None or not (names := [name for name in before if _differs(before[name], self._seen[name])]):
+            return
+        parts, now = self._builder.parts, self._seen
+        values = {name: now[name] for name in names if name in _REPLAYABLE and is_savable(now[name])}
+        if "settings" in values:
+            values["settings"] = {k: v for k, v in now["settings"].items() if v != before["settings"][k]}
+        if "frozen layers" in values:
+            values["frozen layers"] = parts.modes.changed_flags()
+        if "optimizer options" in values:
+            values["optimizer options"] = [[_numbers_in(part) for part in own] for own in now["optimizer options"]]
+        others = [name for name in names if name not in values and not (name == "weights" and "layers" in names)]
+        self.record_change(values, others)
+
+    def record_change(self, values: dict[str, Any], others: list[str]) -> None:
+        """`others` names changes that no replay can make. A token tells two such edits apart."""
+        self._loop.record_edit("change", {**values, "others": others, "token": secrets.token_hex(4) * bool(others)})
+        if others:
+            self._snapshots.pin_next()
+
+    def _look(self) -> dict[str, Any]:
+        parts = self._builder.parts
+        settings, train = vars(parts.settings), parts.data.train
+        return {
+            "settings": {name: settings[name] for name in OF_THE_LINE},
+            "frozen layers": [parameter.requires_grad for parameter in parts.updater.parameters],
+            "modes": parts.modes.current(),
+            "optimizer options": [
+                [{**part, "params": None} for part in g.optimizer.param_groups] for g in parts.groups
+            ],
+            "layers": self._builder.structure,
+            "weights": self._builder.tensor_versions(),
+            "training data": train and train.samples,
+        }
+
+
+def _differs(one: Any, other: Any) -> bool:
+    try:
+        return bool(one != other)
+    except (RuntimeError, ValueError):  # tensors or arrays, and not the same ones
+        return True
+
+
+def _numbers_in(options: dict[str, Any]) -> dict[str, Any]:
+    def is_number(value: Any) -> bool:
+        return all(map(is_number, value)) if type(value) is tuple else isinstance(value, int | float)
+
+    return {name: value for name, value in options.items() if is_number(value)}

@@ -1,0 +1,72 @@
+"""The lines that a run has left."""
+
+import contextlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from nbtrain._errors import CheckpointError
+from nbtrain._history import History
+from nbtrain._store.lines import Line
+from nbtrain._store.snapshots import Snapshot
+from nbtrain.io._format import read_checkpoint
+from nbtrain.io._ledger import BranchRecord, located
+
+
+@dataclass(frozen=True)
+class Summary:
+    """How a line has done, as `compare` shows it."""
+
+    name: str
+    history: History
+    step: int
+    target: str
+    best: float | None
+    settings: dict[str, Any]
+
+
+class Branch:
+    """A future that the run has left. `trainer.switch(branch)` returns to its end.
+
+    history: all that it recorded, from the run's first step.
+    step: where it ends.
+    left_for: the step that the run went to from here.
+    """
+
+    def __init__(self, summary: Summary, left_for: int) -> None:
+        self.history, self.step, self.left_for = summary.history, summary.step, left_for
+        self._summary = summary
+
+    def __repr__(self) -> str:
+        return f"Branch(step={self.step}, left_for={self.left_for})"
+
+
+@dataclass
+class KeptLine:
+    """All that is needed to return to a branch. Its end is a snapshot, a file, or both."""
+
+    line: Line
+    end: Snapshot | None
+    record: BranchRecord
+    home: Path  # the run's folder when the line was left
+    pinned: list[Snapshot] = field(default_factory=list)
+
+    @property
+    def end_file(self) -> Path:
+        return located(self.home / self.record.folder / self.record.end)
+
+
+def read_branches(home: Path, records: list[BranchRecord], present: History) -> dict[Branch, KeptLine]:
+    """Those whose last checkpoint is still there."""
+    found: dict[Branch, KeptLine] = {}
+    for record in records:
+        with contextlib.suppress(CheckpointError):
+            saved = read_checkpoint(located(home / record.folder / record.end), peek=True)
+            if own := saved.own:
+                line, name = Line.in_file(own), f"branch to step {saved.step}"
+                line.history._share_with(present)
+                summary = Summary(
+                    name, line.history, saved.step, own["target"][0], own["progress"]["best"], own["settings"]
+                )
+                found[Branch(summary, record.left_for)] = KeptLine(line, None, record, home)
+    return found
