@@ -26,11 +26,12 @@ check: .venv/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.test .venv/.bench
+bench: .venv/.test .venv/.bench .side/pretrained/.ready
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.breakdown
 	$(BIN)/python -m benchmarks.limits
 	$(BIN)/python -m benchmarks.panel
+	.side/pretrained/bin/python -m benchmarks.pretrained
 
 notebooks: .venv/.test
 	$(BIN)/python tools/refresh_notebooks.py notebooks/*.ipynb

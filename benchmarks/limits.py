@@ -58,6 +58,32 @@ def checkpoints() -> None:
     )
 
 
+def branches() -> None:
+    def rewinding(count: int) -> Callable[[], Job]:
+        def prepared() -> Job:
+            trainer = Trainer(loops.mlp(), loops.TRAIN, loss=loops.LOSS, display="none", device="cpu")
+            trainer.step(5)
+            for number in range(count):
+                trainer.set(lr=1e-3 / (number + 2))
+                trainer.step(3)
+                trainer.rewind(-2)
+            trainer.step(3)
+            return lambda: trainer.rewind(-2)
+
+        return prepared
+
+    def switching(edits: int) -> Callable[[], Job]:
+        trainer = Trainer(loops.mlp(), loops.TRAIN, loss=loops.LOSS, display="none", device="cpu")
+        for number in range(edits):
+            trainer.set(lr=1e-3 / (number + 2))
+            trainer.step()
+        trainer.rewind(-2)
+        return lambda: lambda: trainer.switch(0)
+
+    report("A rewind", interleaved({"with 1 branch": rewinding(1), "with 100": rewinding(100)}, 5))
+    report("A switch", interleaved({"after 1,000 edits": switching(1000), "after 10,000": switching(10_000)}, 5))
+
+
 def main() -> None:
     torch.set_num_threads(1)
     compileall.compile_dir(Path(nbtrain.__file__).parent, quiet=1)  # as pip does
@@ -80,6 +106,7 @@ def main() -> None:
             timed(loops.fit(epochs=150), total)()
         print(f"Snapshots take {sum(spent) / total[0]:.1%} of the time")
         checkpoints()
+        branches()
 
 
 if __name__ == "__main__":

@@ -109,7 +109,7 @@ class Rewinder:
             raise ConfigError(f"{which!r} is not one of trainer.branches, which are: {listed or 'none yet'}.")
         self.saving.write_best()
         line, there = Line.of(self.loop.journal), self.branches[which]
-        end = there.end or self.travel.read(there.end_file)
+        end = there.end or dataclasses.replace(self.travel.read(there.end_file), structure=there.structure)
         self.travel.check_fit(end, f"switch to {which}")
         common = int(min(self.loop.progress.step, which.step, line.common_steps(there.line)))
         own_settings = _assigned(line).keys() - _assigned(there.line).keys()
@@ -144,8 +144,9 @@ class Rewinder:
             saved, interrupt = self.saving.change_lines(move)
         if to is not None:
             del self.branches[to]
-        kept_end = None if end_file and end.is_on_disk and end.structure is self.builder.structure else end
-        self.branches[Branch(summary, loop.progress.step)] = KeptLine(line, kept_end, record, files.path, pinned)
+        kept_end = None if end_file and end.is_on_disk else end
+        kept = KeptLine(line, kept_end, record, files.path, pinned, end.structure)
+        self.branches[Branch(summary, loop.progress.step)] = kept
         self.snapshots.start_over(snapshots, pins_next=there is not None)
         self.activity.rest("paused")
         try:

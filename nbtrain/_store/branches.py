@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from nbtrain._build.structure import Structure
 from nbtrain._errors import CheckpointError
 from nbtrain._history import History
 from nbtrain._store.lines import Line
@@ -50,6 +51,7 @@ class KeptLine:
     record: BranchRecord
     home: Path  # the run's folder when the line was left
     pinned: list[Snapshot] = field(default_factory=list)
+    structure: Structure | None = None  # at its end
 
     @property
     def end_file(self) -> Path:
