@@ -128,7 +128,7 @@ def main() -> None:
             )
         print(f"  {ours['saves']} saves; snapshots take {ours['snapshots']:.1%} of the time")
         print(
-            f"  a checkpoint has {ours['whole'] / 1e6:,.1f} MB; with save_frozen=False, {ours['small'] / 1e6:,.1f} MB",
+            f"  a file: {ours['whole'] / 1e6:,.1f} MB, or without frozen weights {ours['small'] / 1e6:,.1f} MB",
             flush=True,
         )
 

@@ -97,6 +97,7 @@ class Controller:
             case Save():
                 with self.between_steps(is_lenient=True):
                     if command.path is None and self.activity.call is None:
+                        self.saving.begin(claims=True)  # which may choose another folder
                         self._best.ensure()
                     result = self.saving.save(command)
             case Evaluate():

@@ -66,11 +66,11 @@ class RunFolder:
         self.exists = True
         if not was_held and not self._lock.take(self.path):
             return False
-        if not is_ours and not self._listing().items() <= self._seen.items():
+        if not is_ours and not self._listing() <= self._seen:
             self._lock.release()
             return False
-        finish_moves(self.path, read_ledger(self.path))
         self.note_own_writes()
+        finish_moves(self.path, read_ledger(self.path))
         for pattern in () if was_held else (TEMPORARY, STAGED):
             for stale in self.path.glob(pattern.format("*")):
                 with contextlib.suppress(OSError):
@@ -87,8 +87,9 @@ class RunFolder:
             self._lock.release()
 
     def note_own_writes(self) -> None:
-        """Record that the files now in the folder are this trainer's doing."""
-        self._seen = self._listing()
+        """The files now in the folder are this trainer's doing, as are those that a reader may move in."""
+        moves = ledger.moves if (ledger := read_ledger(self.path)) else []
+        self._seen = self._listing() | {(target, _ending(self.path / source)) for source, target in moves}
 
     def move(self, files: Iterable[Path], to: Path) -> None:
         """Move files into a subfolder."""
@@ -101,8 +102,8 @@ class RunFolder:
         finally:
             self.note_own_writes()
 
-    def _listing(self) -> dict[str, bytes]:
-        return {path.name: _ending(path) for path in model_files(self.path)}
+    def _listing(self) -> set[tuple[str, bytes]]:
+        return {(path.name, _ending(path)) for path in model_files(self.path)}
 
 
 def _ending(path: Path) -> bytes:

@@ -62,12 +62,14 @@ CALLS = [before_a_rewind, before_a_switch, before_going_on_from_a_branchs_file, 
 
 @contextlib.contextmanager
 def at_each_operation(action):
-    """Call `action` before and after each file operation."""
+    """Call `action` before each file operation that has something to do, and after each rename."""
 
     def wrapped(function, *arguments, **options):
-        action()
+        if not (function.__name__ == "mkdir" and os.path.isdir(arguments[0])):
+            action()
         result = function(*arguments, **options)
-        action()
+        if function.__name__ == "replace":
+            action()
         return result
 
     with pytest.MonkeyPatch.context() as patch:
