@@ -127,10 +127,8 @@ def main() -> None:
                 f"  {way:30} time {result['seconds'] / plain['seconds']:.2f}, memory {result['peak'] / plain['peak']:.2f}"
             )
         print(f"  {ours['saves']} saves; snapshots take {ours['snapshots']:.1%} of the time")
-        print(
-            f"  a file: {ours['whole'] / 1e6:,.1f} MB, or without frozen weights {ours['small'] / 1e6:,.1f} MB",
-            flush=True,
-        )
+        whole, small = ours["whole"] / 1e6, ours["small"] / 1e6
+        print(f"  a checkpoint has {whole:,.1f} MB; with save_frozen=False, {small:,.1f} MB", flush=True)
 
 
 if __name__ == "__main__":

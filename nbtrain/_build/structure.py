@@ -18,6 +18,8 @@ class Structure:
         self._members = [[list(part["params"]) for part in group.optimizer.param_groups] for group in groups]
         parameters = [p for m in modules for p in m._parameters.values() if p is not None]
         self._forms = [(p, p.shape, p.dtype) for p in parameters if not nn.parameter.is_lazy(p)]
+        buffers = [(m, name, b) for m in modules for name, b in m._buffers.items() if b is not None]
+        self._buffer_forms = [(m, name, b.shape, b.dtype) for m, name, b in buffers if not nn.parameter.is_lazy(b)]
 
     def is_like(self, other: "Structure") -> bool:
         return self._outline() == other._outline()
@@ -46,5 +48,9 @@ class Structure:
         for parameter, shape, dtype in self._forms:
             if (parameter.shape, parameter.dtype) != (shape, dtype):
                 parameter.grad, parameter.data = None, torch.zeros(shape, dtype=dtype, device=parameter.device)
+        for module, name, shape, dtype in self._buffer_forms:
+            if (buffer := module._buffers[name]) is not None:
+                is_resized = buffer.shape != shape and name not in module._non_persistent_buffers_set
+                module._buffers[name] = (buffer.new_zeros(shape) if is_resized else buffer).to(dtype)
         for group, members in zip(groups, self._members, strict=False):
             group.put_members(members)

@@ -9,18 +9,18 @@ from nbtrain._build.builder import Builder
 from nbtrain._control import goals
 from nbtrain._control.activity import Activity, Call
 from nbtrain._control.background import event_loop
-from nbtrain._control.best import BestModel
-from nbtrain._control.by_hand import HandChanges
 from nbtrain._control.calls import Calls
 from nbtrain._control.commands import Command, Edit, End, Evaluate, Inbox, Press, Rewind, Save, SkipBatch
 from nbtrain._control.driver import Driver
 from nbtrain._control.following import Follower
 from nbtrain._control.loading import Loader
 from nbtrain._control.requests import Requests
-from nbtrain._control.rewinding import Rewinder
+from nbtrain._control.rewind.best import BestModel
+from nbtrain._control.rewind.by_hand import HandChanges
+from nbtrain._control.rewind.rewinding import Rewinder
+from nbtrain._control.rewind.travel import Travel
 from nbtrain._control.saving import Saving
 from nbtrain._control.training import Training
-from nbtrain._control.travel import Travel
 from nbtrain._errors import ConfigError, NbtrainError, shown
 from nbtrain._loop import edits
 from nbtrain._loop.dispatcher import Dispatcher

@@ -11,7 +11,7 @@ from nbtrain._build.parts import Parts
 from nbtrain._build.settings import LOCAL, adoptable
 from nbtrain._config import TrainerConfig
 from nbtrain._config.fields import LIVE
-from nbtrain._control.by_hand import HandChanges
+from nbtrain._control.rewind.by_hand import HandChanges
 from nbtrain._errors import CheckpointError, NbtrainError, shown, some
 from nbtrain._history import History
 from nbtrain._loop.loop import Loop

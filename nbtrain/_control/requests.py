@@ -6,9 +6,9 @@ from typing import Any
 
 from nbtrain._build.builder import Builder
 from nbtrain._control.activity import Activity, Call
-from nbtrain._control.by_hand import HandChanges
 from nbtrain._control.commands import Edit, Inbox, Save
 from nbtrain._control.following import Follower
+from nbtrain._control.rewind.by_hand import HandChanges
 from nbtrain._control.saving import Saving
 from nbtrain._loop import edits
 from nbtrain._loop.dispatcher import Dispatcher

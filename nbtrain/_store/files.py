@@ -31,6 +31,7 @@ class Files:
     def __init__(self, exporter: Exporter, ranks: Ranks, notices: Notices) -> None:
         self.exporter, self._ranks, self._notices = exporter, ranks, notices
         self.newest: Path | None = None  # the last file that was written or loaded
+        self.best_step: int | None = None  # of the folder's best model, where that is known
         self.created: set[Path] = set()  # folders that this trainer made
         self._folder, self._ledger = self._planned(), Ledger()
         self._rotating: list[str] = []  # the automatic checkpoints, oldest first: all that pruning may touch
@@ -95,7 +96,7 @@ class Files:
     def _use(self, folder: RunFolder) -> None:
         self._folder.release()
         self._former.append(self.path)
-        self._folder, self._ledger = folder, Ledger()
+        self._folder, self._ledger, self.best_step = folder, Ledger(), None
         self._rotating, self._waiting, self._former_target, self._is_checked = [], None, "", False
 
     def check_writable(self, *, claims: bool) -> None:
@@ -178,6 +179,7 @@ class Files:
                 self._former_target = ""
             try:
                 write_checkpoint(contents, self.best_path)
+                self.best_step = step
                 if settings.save_all_best or settings.checkpoint_suffix == ".pth":
                     copy_file(self.best_path, self.path / f"best_model_{step}{settings.checkpoint_suffix}")
                     if not settings.save_all_best:
@@ -225,6 +227,7 @@ class Files:
                     raise
                 late = None if isinstance(error, Exception) else error
         self._ledger, self._rotating, self._waiting = dataclasses.replace(ledger, moves=[]), rotating, None
+        self.best_step = None
         if self.newest is not None and self.newest.name in move.leaving + move.returning:
             self.newest = self.path / self.newest.name if self.newest.name in move.returning else None
         return late

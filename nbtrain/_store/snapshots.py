@@ -85,9 +85,11 @@ class Snapshots:
                 "no snapshot",
             )
         now = self.clock()
+        is_first = not loop.progress.step  # the optimizer's state is still to come, and may triple the size
+        gap = max(_SHORTEST_GAP, (now - began) * (3 if is_first else 1) / _SHARE)
         if self._pins_next:
             self._paid_off = max(self._paid_off or now, now) + (now - began) / _SHARE
-        self._due, self._pins_next = now + max(_SHORTEST_GAP, (now - began) / _SHARE), self._pins_next and not snapshot
+        self._due, self._pins_next = now + gap, self._pins_next and not snapshot
 
     def hold(self, state: State | None = None) -> Snapshot:
         """A snapshot of the present that must not fail. Without room it is made in memory, whatever the budget."""

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from nbtrain._errors import CheckpointError, some
-from nbtrain._nested import unwrap
+from nbtrain._nested import deep_copy, unwrap
 from nbtrain._scratch import copy_aside
 
 _COMPILED = re.compile(r"(?<![^.])_orig_mod(\.|$)")  # a submodule can be compiled on its own
@@ -69,7 +69,8 @@ def match_weights(model: nn.Module, weights: Mapping[str, Any]) -> Match:
             if not name.endswith("num_batches_tracked"):  # torch 0.4 had none
                 match.missing.append(name)
         elif theirs[name] is ... or _shape(value) in (None, _shape(theirs[name])):
-            match.fitting[own_name] = theirs[name]
+            is_kept_by_model = name.endswith("_extra_state")  # weights are copied in, but this is handed over
+            match.fitting[own_name] = deep_copy(theirs[name]) if is_kept_by_model else theirs[name]
         else:
             match.misshapen.append(f"{name} is {_shape(theirs[name])} in the file and {_shape(value)} in the model")
     vars(match.fitting).update(getattr(weights, "__dict__", {}))

@@ -313,3 +313,31 @@ def test_a_replay_that_agrees_within_rounding_lands_on_the_step_and_says_how_far
     assert "drifted by up to" in capsys.readouterr().out
     assert torch.load(trainer.output_path / "best_model.pth.tar")["model_loss"] == trainer.best_loss
     assert trainer.step().loss == pytest.approx(losses[190], rel=0.05)
+
+
+def test_a_rewind_crosses_a_change_of_dtype():
+    trainer = make()
+    trainer.step(6)
+    trainer.model.double()
+    trainer.step(2)
+    trainer.rewind(3)
+    assert_same_run(trainer, straight(3))
+
+
+def test_a_models_extra_state_cannot_change_a_snapshot():
+    class Counting(nn.Linear):
+        def get_extra_state(self):
+            return vars(self).setdefault("calls", [])
+
+        def set_extra_state(self, state):
+            self.calls = state
+
+        def forward(self, x):
+            self.get_extra_state().append(1)
+            return super().forward(x)
+
+    trainer = make(Counting(4, 3))
+    for _ in range(3):
+        trainer.step(2)
+        trainer.rewind(0)
+        assert trainer.model.calls == []

@@ -350,3 +350,23 @@ def test_a_schedule_free_optimizer_that_the_user_has_switched_or_given_other_wei
     trainer.step()
     trainer.restore_model(other.save())
     assert trainer.eval() == other.eval()
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_with_the_defaults_a_pretrained_model_rewinds_to_any_step(task, capsys):
+    def build(**more):
+        model, table, collate, lr = TASKS[task](True)
+        return Trainer(model, table, collate_fn=collate, lr=lr, **QUIET, **more)
+
+    trainer = build(save_frozen=False)
+    trainer.step(2)
+    then = weights(trainer)
+    checkpoint = trainer.fit(steps=1).checkpoint
+    losses = trainer.history["train/loss"][:]
+    trainer.rewind(-1)
+    assert_equal(weights(trainer), then)
+    restarted = build()
+    restarted.load(trainer.output_path)
+    assert restarted.step().loss == losses[2] and [branch.step for branch in restarted.branches] == [3]
+    assert restarted.load(checkpoint).stat().st_size < (5e6 if task == "LoRA" else 1e9)
+    assert "replay" not in capsys.readouterr().out

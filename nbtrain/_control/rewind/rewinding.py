@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 from nbtrain._build.builder import Builder
 from nbtrain._control.activity import Activity
-from nbtrain._control.best import BestModel
-from nbtrain._control.replay import Replay
+from nbtrain._control.rewind.best import BestModel
+from nbtrain._control.rewind.replay import Replay
+from nbtrain._control.rewind.travel import Travel
 from nbtrain._control.saving import Saving
-from nbtrain._control.travel import Travel
 from nbtrain._errors import ConfigError
 from nbtrain._loop.loop import Loop
 from nbtrain._notices import Notices

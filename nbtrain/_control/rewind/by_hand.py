@@ -52,7 +52,9 @@ class HandChanges:
 
     def record_change(self, values: dict[str, Any], others: list[str]) -> None:
         """`others` names changes that no replay can make. A token tells two such edits apart."""
-        self._loop.record_edit("change", {**values, "others": others, "token": secrets.token_hex(4) * bool(others)})
+        is_alone = self._builder.parts.hardware.ranks.size == 1  # ranks must record the same edits
+        token = secrets.token_hex(4) if others and is_alone else ""
+        self._loop.record_edit("change", {**values, "others": others, "token": token})
         if others:
             self._snapshots.pin_next()
 

@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from nbtrain._control.rewind.travel import Travel
 from nbtrain._control.saving import Saving
-from nbtrain._control.travel import Travel
 from nbtrain._errors import CheckpointError, ConfigError
 from nbtrain._loop.loop import Loop
 from nbtrain._notices import Notices
@@ -34,7 +34,7 @@ class BestModel:
         step, files = self.loop.progress.best_step, self.files
         if not self._is_wanted() or self.travel.builder.parts.hardware.ranks.size > 1:
             return self._is_wanted()
-        is_known = self._checked == (files.path, step) and not files.is_behind
+        is_known = step == files.best_step or (self._checked == (files.path, step) and not files.is_behind)
         return self.saving.unwritten_best_step != step and not (
             is_known and (self._is_lost or files.best_path.exists())
         )

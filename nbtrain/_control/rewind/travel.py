@@ -13,7 +13,7 @@ from nbtrain._control.activity import Activity, Call
 from nbtrain._control.commands import Inbox
 from nbtrain._control.driver import Driver
 from nbtrain._control.following import Follower
-from nbtrain._control.replay import Replay
+from nbtrain._control.rewind.replay import Replay
 from nbtrain._control.saving import Saving
 from nbtrain._errors import CheckpointError, ConfigError, TrainingInterrupted
 from nbtrain._hardware.placing import HALF
