@@ -123,9 +123,8 @@ def main() -> None:
         plain, ours = results["a plain loop"], results["nbtrain"]
         print(f"\n{name}: the plain loop takes {plain['seconds']:.0f} s and {plain['peak'] / 1e6:,.0f} MB")
         for way, result in results.items():
-            print(
-                f"  {way:30} time {result['seconds'] / plain['seconds']:.2f}, memory {result['peak'] / plain['peak']:.2f}"
-            )
+            slowness, memory = (result[key] / plain[key] for key in ("seconds", "peak"))
+            print(f"  {way:30} time {slowness:.2f}, memory {memory:.2f}")
         print(f"  {ours['saves']} saves; snapshots take {ours['snapshots']:.1%} of the time")
         whole, small = ours["whole"] / 1e6, ours["small"] / 1e6
         print(f"  a checkpoint has {whole:,.1f} MB; with save_frozen=False, {small:,.1f} MB", flush=True)
