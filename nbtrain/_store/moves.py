@@ -78,11 +78,11 @@ def to_file(home: Path, saved: Saved, line: Line, ledger: Ledger) -> Move | None
     if saved.path.parent == home:
         is_checkpoint = saved.path.name.startswith("checkpoint")
         later = [p for p in files if rank_of(p)[0] > saved.step or (is_checkpoint and rank_of(p)[:3] > rank[:3])]
-        used = {path.name for path in later} | (
-            _saved_names(_line_in(later[-1]) or line, saved.step) if later else set()
-        )
-        move = Move(f"after-step-{saved.step}-{stamp()}", [path.name for path in later], used=dict.fromkeys(used, ""))
-        return move if later else None
+        if not later:
+            return None
+        names = [path.name for path in later]
+        used = {*names, *_saved_names(_line_in(later[-1]) or line, saved.step)}
+        return Move(f"after-step-{saved.step}-{stamp()}", names, used=dict.fromkeys(used, ""))
     left = (_line_in(files[-1]) if files else None) or line
     common = int(min(saved.step, left.common_steps(line)))
     move = to_line(home, line, common, left, saved.path.parent.name, saved.step)

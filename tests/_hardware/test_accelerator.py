@@ -15,6 +15,7 @@ import nbtrain
 from nbtrain import ConfigError, NonFiniteError, Recipe
 from nbtrain._hardware.devices import accelerators_of, choose_device
 from nbtrain._seeding import seed_all
+from nbtrain._ui.previews import Previews
 from nbtrain.callbacks import LayerStats, Preview
 from nbtrain.recipes import Adversarial
 from support import ROOT, assert_equal, assert_same_run, data, make, noisy_net, plain_net, straight, weights
@@ -227,8 +228,8 @@ def test_the_tutorials_and_the_manual_run_on_the_device(device, path):
     trainers = [value for value in names.values() if isinstance(value, nbtrain.Trainer)]
     assert trainers and {trainer.device for trainer in trainers} == {device}
     for trainer in trainers:
-        for draw, _ in trainer._display.pictures.values():
-            draw(plt.figure())
+        for draw, _ in Previews(trainer._display.link).outdated(trainer._display.read()).values():
+            draw()
     plt.close("all")
 
 

@@ -34,10 +34,10 @@ class BestModel:
         step, files = self.loop.progress.best_step, self.files
         if not self._is_wanted() or self.travel.builder.parts.hardware.ranks.size > 1:
             return self._is_wanted()
-        is_known = step == files.best_step or (self._checked == (files.path, step) and not files.is_behind)
-        return self.saving.unwritten_best_step != step and not (
-            is_known and (self._is_lost or files.best_path.exists())
-        )
+        was_checked = self._checked == (files.path, step) and not files.is_behind
+        if self.saving.unwritten_best_step == step or (was_checked and self._is_lost):
+            return False
+        return not ((was_checked or step == files.best_step) and files.best_path.exists())
 
     def ensure(self) -> None:
         """Outside a call. If the folder lacks the best model, it waits in `Saving` afterwards."""
@@ -46,9 +46,8 @@ class BestModel:
         step, files, line = self.loop.progress.best_step, self.files, Line.of(self.loop.journal)
         is_there = self.saving.unwritten_best_step == step or self._is_in(files.best_after_catching_up(), line)
         self._is_lost = False
-        if not self.travel.builder.parts.hardware.ranks.gather(
-            is_there or self._take_from(files.former_best_files(), line)
-        )[0]:
+        is_there = is_there or self._take_from(files.former_best_files(), line)
+        if not self.travel.builder.parts.hardware.ranks.gather(is_there)[0]:
             here = self.snapshots.hold()
             with self.travel.leaving(line, here, step):
                 self._regain(line, self.snapshots.kept, here)
@@ -98,8 +97,9 @@ class BestModel:
         is_replayed = False
         if start:
             is_replayed = not self.travel.replay(then, start, step).difference and self.loop.progress.best_step == step
-            self.saving.forget_best()
-            if is_replayed:
+            if not is_replayed:
+                self.saving.forget_best()
+            elif self.saving.unwritten_best_step != step:  # the replay began at that step
                 self.saving.keep_best()
             best = self.loop.progress.best
             self.travel.put(line, here, last)
