@@ -112,7 +112,8 @@ def test_with_dropout_on_a_run_resumes_exactly(task, capsys):
     assert all(module.training for module in first.model.modules())
     with pytest.raises(TrainingInterrupted) as caught:
         first.fit(steps=6)
-    assert capsys.readouterr().out == ""
+    said = capsys.readouterr().out.splitlines()
+    assert ["With save_frozen=False" in line for line in said] == [True] * (task == "LoRA")
     resumed = build()
     resumed.load(caught.value.checkpoint)
     resumed.fit()
