@@ -60,16 +60,16 @@ def checkpoints() -> None:
 
 def branches() -> None:
     def rewinding(count: int) -> Callable[[], Job]:
+        trainer = Trainer(loops.mlp(), loops.TRAIN, loss=loops.LOSS, display="none", device="cpu")
+        trainer.step(5)
+
         def prepared() -> Job:
-            trainer = Trainer(loops.mlp(), loops.TRAIN, loss=loops.LOSS, display="none", device="cpu")
-            trainer.step(5)
-            for number in range(count):
-                trainer.set(lr=1e-3 / (number + 2))
-                trainer.step(3)
-                trainer.rewind(-2)
+            trainer.set(lr=1e-3 / (len(trainer.branches) + 2))
             trainer.step(3)
             return lambda: trainer.rewind(-2)
 
+        for _ in range(count - 1):
+            prepared()()
         return prepared
 
     def switching(edits: int) -> Callable[[], Job]:
@@ -80,7 +80,7 @@ def branches() -> None:
         trainer.rewind(-2)
         return lambda: lambda: trainer.switch(0)
 
-    report("A rewind", interleaved({"with 1 branch": rewinding(1), "with 100": rewinding(100)}, 5))
+    report("A rewind", interleaved({"with 1 to 5 branches": rewinding(1), "with 100 to 104": rewinding(100)}, 5))
     report("A switch", interleaved({"after 1,000 edits": switching(1000), "after 10,000": switching(10_000)}, 5))
 
 

@@ -31,6 +31,7 @@ class Fingerprint:
         self._lazy = list(filter(nn.parameter.is_lazy, self._tensors))
         self._tensors = list(itertools.filterfalse(nn.parameter.is_lazy, self._tensors))
         self._dense = [tensor for tensor in self._tensors if tensor.layout is torch.strided]
+        self._counted = [tensor for tensor in self._tensors if not tensor.is_inference()]  # those with a version
         self.names = {p: name for name, p in unwrap(roots[0]).named_parameters()}
         self.shapes = {tensor: tensor.shape for tensor in self._tensors}
         self._signature = self._sign(self._members)
@@ -40,11 +41,7 @@ class Fingerprint:
 
     def versions(self) -> list[Any]:
         buffers = [buffer for slots in self._buffers for buffer in slots.values() if buffer is not None]
-        counted = [
-            tensor
-            for tensor in (*self._tensors, *buffers)
-            if not nn.parameter.is_lazy(tensor) and not tensor.is_inference()
-        ]
+        counted = self._counted + [b for b in buffers if type(b) is torch.Tensor and not b.is_inference()]
         return [list(map(_VERSION, counted)), list(map(torch.Tensor.data_ptr, self._dense)), list(map(id, buffers))]
 
     def _list_members(self) -> list[Any]:

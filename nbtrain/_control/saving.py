@@ -13,7 +13,9 @@ from nbtrain._control.commands import Save
 from nbtrain._errors import CheckpointError, shown
 from nbtrain._loop.dispatcher import Dispatcher
 from nbtrain._loop.loop import Loop
+from nbtrain._nested import deep_copy
 from nbtrain._notices import Notices
+from nbtrain._scratch import SMALL
 from nbtrain._seeding import KeptRandomState
 from nbtrain._signals import signals
 from nbtrain._store.files import Files
@@ -209,7 +211,8 @@ class Saving:
         self._best, state = None, capture_for_file(parts, self._loop)
         is_due = always or parts.settings.save_all_best or time.monotonic() >= self._best_due
         if self._activity.is_replaying or not is_due:
-            self._best = self._snapshots.hold(state)
+            marks = journal.history._lengths(), len(journal.edits)
+            self._best = Snapshot(deep_copy(state), *marks) if size_of(state) <= SMALL else self._snapshots.hold(state)
             return
         self._best = Snapshot(state, journal.history._lengths(), len(journal.edits))  # straight from the live tensors
         try:
