@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+_WORTH_SHARING = 1024  # numbers
+
 
 class Column:
     """New numbers go to `tail`. Before them come the first so many of each shared array."""
@@ -42,14 +44,18 @@ class Column:
             if min(count, length) > 0:
                 shared.append((values, min(count, length)))
             length -= count
-        return Column(then or array(self.tail.typecode), shared)
+        tail = then or array(self.tail.typecode)
+        if shared and shared[-1][1] < _WORTH_SHARING:  # or each rewind would add a piece to walk through
+            values, count = shared.pop()
+            tail = values[:count] + tail
+        return Column(tail, shared)
 
     def replace_last(self, value: Any) -> None:
         if self.tail:
             self.tail[-1] = value
         else:
             shorter = self.first(len(self) - 1)
-            self._shared, self._shared_length = shorter._shared, shorter._shared_length
+            self._shared, self._shared_length, self.tail = shorter._shared, shorter._shared_length, shorter.tail
             self.tail.append(value)
 
     def sharing(self, other: "Column") -> "Column":

@@ -30,7 +30,7 @@ from nbtrain.io._finding import model_files, open_checkpoint
 from nbtrain.io._format import Saved, read_checkpoint
 from nbtrain.io._frozen import fill_in
 from nbtrain.io._ledger import MODEL_FILE, run_folder_of
-from nbtrain.io._weights import match_weights, put_weights, weights_of
+from nbtrain.io._weights import match_weights, put_weights
 
 
 @dataclass
@@ -63,7 +63,7 @@ class Loader:
             saved, others = newest_run(files.output_path, old.settings.run_name, fits, files.created)
         else:
             saved = open_checkpoint(path, mapped=True)
-        fill_in(saved, self._base_weights())
+        fill_in(saved, self._snapshots.base_weights())
         match_weights(model, saved.weights).require_all(saved.path)
         state, last = copy_aside(capture(old, loop)), loop.last
         try:
@@ -94,10 +94,6 @@ class Loader:
         for note in filter(None, resumed.notes):
             self._notices.say(note)
         return saved.path
-
-    def _base_weights(self) -> list[Any]:
-        first = [snapshot.state["model"] for snapshot in self._snapshots.kept[:1]]
-        return [weights_of(self._builder.parts.objective.model), *first]
 
     def _built_config(self) -> TrainerConfig:
         """A copy of the config, without assignments to live settings: those are edits, and belong to the old line."""
@@ -176,7 +172,7 @@ class Loader:
 
     def restore_model(self, path: PathLike, *, strict: bool) -> Path:
         saved = open_checkpoint(path, mapped=True)
-        fill_in(saved, self._base_weights(), strict=strict)
+        fill_in(saved, self._snapshots.base_weights(), strict=strict)
         match = match_weights(self._builder.parts.objective.model, saved.weights)
         if strict or not match.fitting:
             match.require_all(saved.path)

@@ -23,7 +23,7 @@ from nbtrain._store.lines import Line
 from nbtrain._store.moves import Move
 from nbtrain._store.snapshots import Snapshot, Snapshots
 from nbtrain._store.state import capture, capture_for_file, size_of
-from nbtrain.io._format import read_checkpoint
+from nbtrain.io._labels import label_of
 from nbtrain.io._weights import weights_of
 
 _SHARE = 0.01  # of the time goes into automatic checkpoints, as far as the two bounds allow
@@ -269,5 +269,5 @@ class Saving:
 
 def _moves_in(path: Path) -> int | None:
     with contextlib.suppress(CheckpointError):
-        return (read_checkpoint(path, peek=True).own or {}).get("progress", {}).get("moves")
+        return label_of(path).progress.get("moves")
     return None

@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,9 @@ from nbtrain._loop.journal import Journal, RecordedEdit
 from nbtrain._scratch import is_plain
 from nbtrain._store.snapshots import Snapshot
 from nbtrain._store.state import state_in
-from nbtrain.io._format import Saved, read_checkpoint
+from nbtrain.io._format import read_checkpoint
 from nbtrain.io._frozen import fill_in
+from nbtrain.io._labels import Label, digest_of, label_of
 
 _SAMPLED = 64  # values of each weight go into a signature
 
@@ -47,15 +48,13 @@ class Line:
         changes = (n for n, edit in enumerate(self.edits) if edit.step >= step and edit.kind == "change")
         return Line(self.history, self.edits[: next(changes, None)])
 
-    def starts_with(self, other: "Line") -> bool:
-        losses = other._losses()
-        is_same = np.array_equal(losses, self._losses()[: len(losses)], equal_nan=True)
-        return is_same and self.edits[: len(other.edits)] == other.edits and self._has_no_other_edit(other)
-
-    def _has_no_other_edit(self, other: "Line") -> bool:
-        """An edit shows in the weights one step before it shows in the loss."""
-        steps, following = other.history.steps("train/loss"), self.edits[len(other.edits) : len(other.edits) + 1]
-        return not (steps and following and following[0].step < steps[-1])
+    def passes(self, label: Label) -> bool:
+        """Whether the file with this label was written on this line."""
+        losses, edits = self._losses()[: label.losses], len(label.edits)
+        if not label.is_ours or digest_of(losses) != label.loss_digest or self.edits[:edits] != label.edits:
+            return False
+        # An edit shows in the weights one step before it shows in the loss.
+        return not (label.losses and len(self.edits) > edits and self.edits[edits].step < label.step)
 
     def shared(self, snapshots: Iterable[Snapshot], other: "Line") -> list[Snapshot]:
         """Those of this line's snapshots that lie on the other too, as far as the losses and edits tell."""
@@ -99,17 +98,12 @@ class Line:
         return np.asarray(self.history["train/loss"])
 
 
-def peek_on(line: Line, path: Path) -> Saved | None:
-    """A look at a file, if it is one of ours that lies on this line."""
+def label_on(line: Line, path: Path) -> Label | None:
+    """A file's label, if it is one of ours that lies on this line."""
     with contextlib.suppress(CheckpointError):
-        saved = read_checkpoint(path, peek=True)
-        if saved.own and line.starts_with(Line.in_file(saved.own)):
-            return saved
+        if line.passes(label := label_of(path)):
+            return label
     return None
-
-
-def files_on(line: Line, paths: Iterable[Path]) -> Iterator[Saved]:
-    return filter(None, (peek_on(line, path) for path in paths))
 
 
 def read_snapshot(path: Path, base_weights: Callable[[], Sequence[Mapping[str, Any]]]) -> Snapshot:

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from nbtrain._errors import CheckpointError
-from nbtrain._store.lines import Line, peek_on
+from nbtrain._store.lines import Line
 from nbtrain.io._finding import model_files, rank_of
 from nbtrain.io._folder import stamp
 from nbtrain.io._format import Saved, read_checkpoint
+from nbtrain.io._labels import label_of
 from nbtrain.io._ledger import ASIDE, BranchRecord, Ledger, read_ledger, subfolders
 
 
@@ -102,7 +103,11 @@ def _in_order(folder: Path) -> list[Path]:
 
 def _stays(path: Path, line: Line, common: int) -> bool:
     step = rank_of(path)[0]
-    return step < common or (step == common and (peek_on(line, path) is not None or _line_in(path) is None))
+    if step != common:
+        return step < common
+    with contextlib.suppress(CheckpointError):
+        return line.passes(label := label_of(path)) or not label.is_ours
+    return True
 
 
 def _line_in(path: Path) -> Line | None:

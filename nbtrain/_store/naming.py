@@ -8,6 +8,7 @@ from pathlib import Path
 from nbtrain._errors import CheckpointError
 from nbtrain._store.lines import Line
 from nbtrain.io._format import read_checkpoint
+from nbtrain.io._labels import label_of
 
 
 def checkpoint_name(
@@ -31,7 +32,9 @@ def checkpoint_name(
 def signature_of(path: Path) -> str | None:
     """None for a file that is damaged or another trainer's."""
     with contextlib.suppress(CheckpointError):
-        saved = read_checkpoint(path, peek=True)
-        if saved.own:
-            return saved.own.get("signature") or Line.in_file(saved.own).signature(saved.weights)
+        if (label := label_of(path)).signature:
+            return label.signature
+        if label.is_ours:
+            saved = read_checkpoint(path, peek=True)
+            return Line.in_file(saved.own or {}).signature(saved.weights)
     return None

@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from nbtrain import _scratch
 from nbtrain._build.builder import Builder
@@ -12,6 +13,7 @@ from nbtrain._loop.loop import Loop
 from nbtrain._notices import Notices
 from nbtrain._store.state import State, capture
 from nbtrain._store.vault import Changes, Space, Vault
+from nbtrain.io._weights import weights_of
 
 _SHARE = 0.01  # of the time, at most, goes into taking snapshots that are merely due
 _SHORTEST_GAP = 0.05  # seconds
@@ -59,6 +61,10 @@ class Snapshots:
         """The run has moved to a line that has these snapshots."""
         self.kept = sorted(set(kept), key=lambda snapshot: (snapshot.moves, snapshot.edits))
         self._due, self._pins_next = None, pins_next or not kept
+
+    def base_weights(self) -> list[Any]:
+        """State dicts that may hold frozen weights as they were built."""
+        return [weights_of(self._builder.parts.objective.model), *(first.state["model"] for first in self.kept[:1])]
 
     def pin_next(self) -> None:
         """Something has changed that a replay could not make again, so the next step needs a snapshot before it."""

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from nbtrain._errors import CheckpointError, some
 from nbtrain.io._format import Saved, read_checkpoint
+from nbtrain.io._labels import label_of
 from nbtrain.io._ledger import MODEL_FILE, located, read_ledger, run_folder_of
 from nbtrain.io._locking import settle
 from nbtrain.io._reading import DamagedFile
@@ -36,7 +37,7 @@ def model_files(folder: Path) -> list[Path]:
 def step_of(path: Path) -> int:
     """The step of a model file, from its name or else from its contents."""
     match = MODEL_FILE.fullmatch(path.name)
-    return int(match["step"]) if match and match["step"] else read_checkpoint(path, peek=True).step
+    return int(match["step"]) if match and match["step"] else label_of(path).step
 
 
 def rank_of(path: Path) -> tuple[int, bool, int, str]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from nbtrain._errors import CheckpointError
 from nbtrain.io._finding import folder_prefix, model_files
-from nbtrain.io._format import read_checkpoint
+from nbtrain.io._labels import ending, label_of
 from nbtrain.io._ledger import STAGED, finish_moves, read_ledger
 from nbtrain.io._locking import Lock
 from nbtrain.io._writing import TEMPORARY, rename, write_error
@@ -23,7 +23,7 @@ def stamp() -> str:
 
 def _is_a_trainers(path: Path) -> bool:
     with contextlib.suppress(CheckpointError):
-        return read_checkpoint(path, peek=True).own is not None
+        return label_of(path).is_ours
     return False
 
 
@@ -89,7 +89,7 @@ class RunFolder:
     def note_own_writes(self) -> None:
         """The files now in the folder are this trainer's doing, as are those that a reader may move in."""
         moves = ledger.moves if (ledger := read_ledger(self.path)) else []
-        self._seen = self._listing() | {(target, _ending(self.path / source)) for source, target in moves}
+        self._seen = self._listing() | {(target, ending(self.path / source)) for source, target in moves}
 
     def move(self, files: Iterable[Path], to: Path) -> None:
         """Move files into a subfolder."""
@@ -103,12 +103,4 @@ class RunFolder:
             self.note_own_writes()
 
     def _listing(self) -> set[tuple[str, bytes]]:
-        return {(path.name, _ending(path)) for path in model_files(self.path)}
-
-
-def _ending(path: Path) -> bytes:
-    """Enough to tell that a file was written again: a zip ends with its checksums, and torch's with an id of all."""
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        file.seek(max(0, file.seek(0, os.SEEK_END) - 512))
-        return file.read()
-    return b""
+        return {(path.name, ending(path)) for path in model_files(self.path)}

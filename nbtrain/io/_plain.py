@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 _TAG = "__nbtrain__"
+_ATOMS = {type(None), bool, int, float, str, complex, torch.dtype, torch.device, torch.Size}
 _FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float)}
 
 
@@ -24,6 +25,8 @@ def plain(value: Any, where: str, *, reversible: bool = False) -> Any:
     With `reversible`, NumPy values and some other types are tagged so that `revive` gives them back exactly.
     Without, they become their nearest plain type, which is what other readers need.
     """
+    if _is_built_in(value):  # as thousands of edits and events are
+        return value
 
     def inner(item: Any, key: Any = "") -> Any:
         return plain(item, f"{where}[{key!r}]", reversible=reversible)
@@ -31,8 +34,6 @@ def plain(value: Any, where: str, *, reversible: bool = False) -> Any:
     def tagged(kind: str, content: Any, *more: Any) -> Any:
         return {_TAG: kind, "content": [content, *more]} if reversible else content
 
-    if value is None or type(value) in (bool, int, float, str, complex, torch.dtype, torch.device, torch.Size):
-        return value
     if isinstance(value, torch.Tensor):
         return value.detach() if value.requires_grad else value
     if isinstance(value, np.generic | np.ndarray):
@@ -71,6 +72,12 @@ def plain(value: Any, where: str, *, reversible: bool = False) -> Any:
         f"{where} is a {type(value).__name__}, which cannot be loaded without running code; "
         "keep only tensors, arrays, numbers, text, lists and dicts there"
     )
+
+
+def _is_built_in(value: Any) -> bool:
+    if (kind := type(value)) is dict:
+        return all(map(_is_built_in, value)) and all(map(_is_built_in, value.values()))
+    return kind in _ATOMS or (kind in (list, tuple) and all(map(_is_built_in, value)))
 
 
 def is_savable(value: Any) -> bool:

@@ -14,6 +14,7 @@ import torch
 
 from nbtrain._errors import CheckpointError
 from nbtrain._signals import signals
+from nbtrain.io._labels import note_written
 from nbtrain.io._plain import Unsavable, plain
 
 # Coqui's readers are misled by temporary names that start with "checkpoint_" or end in ".pth".
@@ -29,6 +30,7 @@ def write_checkpoint(contents: Mapping[str, Any], path: Path) -> None:
     except Unsavable as error:
         raise CheckpointError(f"Cannot write {path}: {error}.") from None
     write_file(path, lambda file: torch.save(safe, file))
+    note_written(path, contents)
 
 
 def copy_file(source: Path, path: Path) -> None:

@@ -66,14 +66,16 @@ class BestModel:
         return progress.best_step >= 0 and self.travel.builder.parts.settings.save_checkpoints
 
     def _is_in(self, path: Path | None, line: Line) -> bool:
-        progress, saved = self.loop.progress, path and lines.peek_on(line, path)
-        if not (saved and saved.own and saved.step == progress.best_step == saved.own["progress"]["best_step"]):
+        progress = self.loop.progress
+        if path is None or (label := lines.label_on(line, path)) is None:
             return False
-        if any(edit[0] == saved.step and edit[2] == "change" and edit[3]["others"] for edit in saved.own["inputs"]):
-            return saved.path.name.startswith("best_model")  # a checkpoint may be from after that change
-        if math.isclose(saved.own["progress"]["best"], progress.best or 0.0, rel_tol=0.05):
-            self.loop.correct_best(saved.own["progress"]["best"])  # a replay may have drifted
-        return saved.own["progress"]["best"] == progress.best
+        if not label.step == progress.best_step == label.progress["best_step"]:
+            return False
+        if any(edit[0] == label.step and edit[2] == "change" and edit[3]["others"] for edit in label.edits):
+            return path.name.startswith("best_model")  # a checkpoint may be from after that change
+        if math.isclose(label.progress["best"], progress.best or 0.0, rel_tol=0.05):
+            self.loop.correct_best(label.progress["best"])  # a replay may have drifted
+        return label.progress["best"] == progress.best
 
     def _take_from(self, paths: Iterable[Path], line: Line) -> bool:
         for path in paths:

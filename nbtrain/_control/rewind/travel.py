@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -27,7 +26,7 @@ from nbtrain._store.snapshots import Snapshot, Snapshots
 from nbtrain._store.state import restore
 from nbtrain.io._finding import model_files, step_of
 from nbtrain.io._ledger import located, subfolders
-from nbtrain.io._weights import match_weights, weights_of
+from nbtrain.io._weights import match_weights
 
 _ROUNDING, _HALF_ROUNDING = 1e-4, 2e-2  # as a share of a loss
 
@@ -54,13 +53,14 @@ class Travel:
             return nearest  # a file does not say which layers it had
         for path in self._checkpoints(line, everywhere=nearest is None):
             with contextlib.suppress(CheckpointError):
-                if (nearest.step if nearest else -1) < step_of(path) <= step and lines.peek_on(line, path):
+                if (nearest.step if nearest else -1) < step_of(path) <= step and lines.label_on(line, path):
                     return self.read(path)
         return nearest
 
     def first_step(self, line: Line) -> int | None:
         """Of those that can be reached."""
-        on_disk = (saved.step for saved in lines.files_on(line, reversed(self._checkpoints(line, everywhere=True))))
+        labels = (lines.label_on(line, path) for path in reversed(self._checkpoints(line, everywhere=True)))
+        on_disk = (label.step for label in labels if label)
         steps = [snapshot.step for snapshot in self.snapshots.kept[:1]] + [next(on_disk, None)]
         return min((step for step in steps if step is not None), default=None)
 
@@ -78,12 +78,7 @@ class Travel:
         return [path for *_, path in sorted(ranked, reverse=True)]
 
     def read(self, path: Path) -> Snapshot:
-        return lines.read_snapshot(path, self.base_weights)
-
-    def base_weights(self) -> list[Any]:
-        """State dicts that may hold frozen weights as they were built."""
-        model = self.builder.parts.objective.model
-        return [weights_of(model), *(snapshot.state["model"] for snapshot in self.snapshots.kept[:1])]
+        return lines.read_snapshot(path, self.snapshots.base_weights)
 
     def check_fit(self, snapshot: Snapshot, action: str) -> None:
         if snapshot.structure is None or not snapshot.structure.can_be_put:
