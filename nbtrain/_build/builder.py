@@ -198,6 +198,11 @@ class Builder:
         self._use(self._changed(hardware=hardware, objective=objective))
         return True
 
+    def follow_forward(self) -> None:
+        """A forward pass may have added, replaced or resized a parameter."""
+        if self._fingerprint.has_other_parameters():
+            self.follow_model()
+
     def tensor_versions(self) -> list[Any]:
         """Differs after any write to a weight or buffer, except one in place through `.data`."""
         return self._fingerprint.versions()

@@ -15,11 +15,11 @@ from nbtrain._step.groups import Group
 from nbtrain.optim._configured import can_fuse
 
 _FORM = operator.attrgetter("shape", "dtype", "device", "requires_grad")
-_VERSION = operator.attrgetter("_version")
+_SHAPE, _VERSION = operator.attrgetter("shape"), operator.attrgetter("_version")
 
 
 class Fingerprint:
-    """The structure of some modules and optimizers. `has_changed` is cheap enough to be asked before every step."""
+    """The structure of some modules and optimizers."""
 
     def __init__(self, roots: Sequence[nn.Module], groups: Sequence[Group]) -> None:
         modules = [module for root in roots for module in root.modules()]
@@ -34,10 +34,16 @@ class Fingerprint:
         self._counted = [tensor for tensor in self._tensors if not tensor.is_inference()]  # those with a version
         self.names = {p: name for name, p in unwrap(roots[0]).named_parameters()}
         self.shapes = {tensor: tensor.shape for tensor in self._tensors}
+        self._shapes = list(self.shapes.values())
         self._signature = self._sign(self._members)
 
     def has_changed(self) -> bool:
         return self._sign(self._list_members()) != self._signature
+
+    def has_other_parameters(self) -> bool:
+        """The part of `has_changed` that a forward pass may cause. It is cheap enough for every step."""
+        is_resized = list(map(_SHAPE, self._tensors)) != self._shapes
+        return is_resized or bool(self._lazy) or list(map(id, self._list_members())) != self._signature[0]
 
     def versions(self) -> list[Any]:
         buffers = [buffer for slots in self._buffers for buffer in slots.values() if buffer is not None]

@@ -17,7 +17,6 @@ from nbtrain._results import Layers, StepResult
 from nbtrain._seeding import derive, seed_all
 from nbtrain._signals import signals
 from nbtrain._step import switching
-from nbtrain._step.layers import LayerWatch
 from nbtrain._step.losses import means
 from nbtrain._step.update import Update, Window
 from nbtrain.data._sources import Source
@@ -109,13 +108,13 @@ class Loop:
         early = [(part, part.copy_state()) for part in self._builder.parts.stateful.values() if part.acts_before_steps]
         try:
             self.fire("on_train_step_start")
-            self._builder.follow_model()  # a forward pass may have changed it too
+            self._builder.follow_forward()
             parts = self._builder.parts
             if not parts.objective.model.training:
                 self.enter_training_mode()
             window, count = self._fetch_window()
             rates = [group.rates() for group in parts.groups]
-            watch = LayerWatch(parts.modes.modules) if measures_layers else None
+            weights = parts.updater.layers.begin() if measures_layers else None
             update = parts.updater.update(window, progress.step + 1, self._seed_step, self._before_update)
         except BaseException:
             for part, state in early:
@@ -130,7 +129,7 @@ class Loop:
         self.is_stepping, journal.held = False, None
         every = parts.settings.run_eval_steps
         progress.eval_due = every is not None and progress.step % every == 0 and self._evaluates()
-        self._record(update, rates, watch.finish() if watch else None)
+        self._record(update, rates, parts.updater.layers.finish(weights) if measures_layers else None)
         if logged:
             journal.record_logged(progress.step, logged)
         for group in parts.groups:

@@ -2,43 +2,60 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
+from torch import nn
 
+from nbtrain._nested import unwrap
 from nbtrain._results import Layers
-from nbtrain._scratch import SMALL, copy_aside
+from nbtrain._scratch import copy_aside, is_plain
 from nbtrain._step.losses import to_floats
-from nbtrain._step.modes import Named
 
 _COPIED = 2**16  # up to this many values, copies are kept and measured only if someone looks
 _MOST = 2**26  # above this many, copying the weights would take too long
 
 
 class LayerWatch:
-    """Made before an update, and finished after it."""
+    """For a model as it now is. Call `begin` before an update, and `finish` after it."""
 
-    def __init__(self, modules: Named) -> None:
+    def __init__(self, model: nn.Module) -> None:
+        modules = unwrap(model).named_modules()
         named = [(name, p) for name, module in modules for p in module._parameters.values() if p is not None]
-        self._names = [name or "model" for name, p in named if p.requires_grad]
-        self._parameters = [p for _, p in named if p.requires_grad]
-        self._size = sum([p.numel() for p in self._parameters])
-        self._before = self._copies() if self._size <= _MOST else []
+        named = [(name, p) for name, p in named if p.requires_grad and not nn.parameter.is_lazy(p)]
+        self._names, self._parameters = [name or "model" for name, _ in named], [p for _, p in named]
+        self._shapes = [p.shape for p in self._parameters]
+        self._size = sum(shape.numel() for shape in self._shapes)
+        is_alike = len({(p.device, p.dtype) for p in self._parameters}) == 1
+        is_dense = all(type(p) is nn.Parameter and is_plain(p) and p.is_contiguous() for p in self._parameters)
+        self._is_small = self._size <= _COPIED and is_alike and is_dense
+        self._addresses: list[int] = []
+        self._views: list[torch.Tensor] = []
 
-    def finish(self) -> Callable[[], Layers]:
+    def begin(self) -> Any:
+        """The weights, for `finish`."""
+        if self._is_small:
+            return self._as_one()
+        return copy_aside([p.detach() for p in self._parameters]) if self._size <= _MOST else []
+
+    def finish(self, before: Any) -> Callable[[], Layers]:
         """Keep what the next step would change."""
         gradients = [p.grad for p in self._parameters]  # the next step makes new tensors, and leaves these alone
-        names, before = self._names, self._before
-        if self._size <= _COPIED:
-            after = self._copies()
-            return lambda: _as_table(_norms(names, after, gradients, before))
+        names, shapes = self._names, self._shapes
+        if self._is_small:
+            after = self._as_one()
+            return lambda: _as_table(_norms(names, _apart(after, shapes), gradients, _apart(before, shapes)))
         norms = _norms(names, [p.detach() for p in self._parameters], gradients, before)
         return lambda: _as_table(norms)  # reading them would wait for the device
 
-    def _copies(self) -> list[torch.Tensor]:
-        if self._size * 4 > SMALL:
-            return copy_aside([p.detach() for p in self._parameters])
-        with torch.no_grad():
-            return [p.clone() for p in self._parameters]
+    def _as_one(self) -> torch.Tensor:
+        if (addresses := list(map(torch.Tensor.data_ptr, self._parameters))) != self._addresses:
+            self._addresses, self._views = addresses, [p.detach().reshape(-1) for p in self._parameters]
+        return torch.cat(self._views)
+
+
+def _apart(flat: torch.Tensor, shapes: list[torch.Size]) -> list[torch.Tensor]:
+    return list(flat.split([shape.numel() for shape in shapes]))
 
 
 def _norms(

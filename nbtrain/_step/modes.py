@@ -8,8 +8,6 @@ from torch import nn
 from nbtrain._compat.huggingface import is_as_loaded, is_pretrained, pretrained_parts
 from nbtrain._nested import unwrap
 
-Named = list[tuple[str, nn.Module]]
-
 
 class Modes:
     """Which submodules stay in eval mode while the model trains, and which parameters are frozen."""
@@ -38,9 +36,9 @@ class Modes:
 
     def current(self) -> list[str]:
         """The names of the submodules in eval mode; for a model wholly in it, those from before it was."""
-        modes = [(name, module.training) for name, module in self.modules]
-        if any(training for _, training in modes):
-            self._in_eval = [name for name, training in modes if not training]
+        in_eval = [name for name, module in self.modules if not module.training]
+        if len(in_eval) < len(self.modules):
+            self._in_eval = in_eval
         return list(self._in_eval)
 
     def put(self, in_eval: list[str]) -> None:
@@ -55,7 +53,8 @@ class Modes:
         in_eval = self.current()
         if not (self._model.training and unwrap(self._model).training) and "" not in in_eval:
             self.put(in_eval)
-        names = set(in_eval) - {""}
+        if not (names := set(in_eval) - {""}):
+            return []
         new = [n for n in in_eval if n in names and n.rpartition(".")[0] not in names and n not in self._told]
         parts = {name: unwrap(self._model).get_submodule(name) for name in new}
         new = [name for name, part in parts.items() if _is_trainable(part) or not is_pretrained(part)]

@@ -38,10 +38,11 @@ class Undo:
 
     def keep(self) -> None:
         idle = [p for p in self._parameters if p.grad is None]
-        if self._slots or idle or self._small or self._large:
-            self._buffers = [module._buffers.get(name) for module, name in self._slots]
+        self._buffers = [module._buffers.get(name) for module, name in self._slots]
+        buffers = [buffer for buffer in self._buffers if buffer is not None]
+        if buffers or idle or self._small or self._large:
             with torch.no_grad():
-                self._copy([*self._buffers, *_within_budget(idle)])
+                self._copy([*buffers, *_within_budget(idle)])
         if self._parts or self._with_extra_state:
             states = [part.state_dict() for part in self._parts] + [m.get_extra_state() for m in self._with_extra_state]
             self._states = deep_copy(states, to_cpu=False)
@@ -73,7 +74,7 @@ class Undo:
         alike: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
         before, self._large = self._large, {}
         for tensor in tensors:
-            if tensor is None or nn.parameter.is_lazy(tensor) or tensor.is_inference():
+            if nn.parameter.is_lazy(tensor) or tensor.is_inference():
                 continue
             if tensor.layout is torch.strided and tensor.numel() <= _SMALL and tensor.data_ptr():
                 alike.setdefault((tensor.device, tensor.dtype), []).append(tensor)

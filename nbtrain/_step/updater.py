@@ -9,6 +9,7 @@ from nbtrain._hardware.devices import Hardware
 from nbtrain._nested import deep_copy
 from nbtrain._signals import signals
 from nbtrain._step.groups import Group, alternate
+from nbtrain._step.layers import LayerWatch
 from nbtrain._step.objective import Objective
 from nbtrain._step.undo import Undo
 from nbtrain._step.update import EmptyBatch, Update, Window
@@ -20,6 +21,7 @@ class Updater:
     def __init__(self, objective: Objective, groups: Sequence[Group], hardware: Hardware) -> None:
         self._objective, self._groups, self._hardware = objective, groups, hardware
         self._undo = Undo(objective.modules(), objective.recipe)
+        self.layers = LayerWatch(objective.model)
         self.parameters = list(
             dict.fromkeys([*objective.model.parameters(), *(p for g in groups for p in g.parameters)])
         )

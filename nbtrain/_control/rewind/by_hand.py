@@ -37,9 +37,10 @@ class HandChanges:
     def record(self) -> None:
         """Record what has changed since `mark`."""
         before, self._seen = self._seen, self._look()
-        if before is None or not (names := [name for name in before if _differs(before[name], self._seen[name])]):
+        if before is None or not _differs(before, self._seen):
             return
         parts, now = self._builder.parts, self._seen
+        names = [name for name in before if _differs(before[name], now[name])]
         values = {name: now[name] for name in names if name in _REPLAYABLE and is_savable(now[name])}
         if "settings" in values:
             values["settings"] = {k: v for k, v in now["settings"].items() if v != before["settings"][k]}
