@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 from unittest import mock
 
@@ -23,6 +24,7 @@ from benchmarks.timing import scratch_folder
 from nbtrain import Trainer
 from nbtrain._store.snapshots import Snapshots
 
+ROUNDS = 2
 EPOCHS, STEPS, BATCH, LENGTH, LR = 2, 30, 8, 32, 5e-5  # STEPS in an epoch
 
 
@@ -116,16 +118,21 @@ def measure(name: str, way: str, saves: int) -> None:
 
 def main() -> None:
     for name in ("DistilBERT", "LoRA"):
-        results: dict[str, dict[str, float]] = {}
-        for way in WAYS:
-            command = [sys.executable, "-m", __spec__.name, name, way, str(results.get("nbtrain", {}).get("saves", 0))]
-            results[way] = json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL).splitlines()[-1])
-        plain, ours = results["a plain loop"], results["nbtrain"]
+        results: dict[str, list[dict[str, float]]] = {way: [] for way in WAYS}
+        for number in range(ROUNDS):
+            for way in list(WAYS)[:: -1 if number % 2 else 1]:  # so that a machine which slows down is fair to all
+                saves = results["nbtrain"][0]["saves"] if results["nbtrain"] else 0
+                command = [sys.executable, "-m", __spec__.name, name, way, str(saves)]
+                printed = subprocess.check_output(command, stderr=subprocess.DEVNULL)
+                results[way].append(json.loads(printed.splitlines()[-1]))
+        means = {way: {key: fmean(one[key] for one in runs) for key in runs[0]} for way, runs in results.items()}
+        plain, ours = means["a plain loop"], means["nbtrain"]
         print(f"\n{name}: the plain loop takes {plain['seconds']:.0f} s and {plain['peak'] / 1e6:,.0f} MB")
-        for way, result in results.items():
+        for way, result in means.items():
             slowness, memory = (result[key] / plain[key] for key in ("seconds", "peak"))
-            print(f"  {way:30} time {slowness:.2f}, memory {memory:.2f}")
-        print(f"  {ours['saves']} saves; snapshots take {ours['snapshots']:.1%} of the time")
+            each = ", ".join(f"{one['seconds']:.1f} s" for one in results[way])
+            print(f"  {way:30} time {slowness:.2f} ({each}), memory {memory:.2f}")
+        print(f"  {ours['saves']:.0f} saves; snapshots take {ours['snapshots']:.1%} of the time")
         whole, small = ours["whole"] / 1e6, ours["small"] / 1e6
         print(f"  a checkpoint has {whole:,.1f} MB; with save_frozen=False, {small:,.1f} MB", flush=True)
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from nbtrain import CheckpointError
-from support import assert_best_agrees, make, plain_net, weights
+from support import assert_best_agrees, make, plain_net, run_python, weights
 
 OPERATIONS = [(os, name) for name in ("replace", "fsync", "mkdir", "unlink", "rmdir")] + [(torch, "save")]
 
@@ -120,6 +120,35 @@ def test_a_kill_leaves_the_folder_as_before_the_call_or_after_it(prepare):
         elif prepare is not before_a_fit:
             assert lines - {on_disk} <= ends_of_lines(restarted)
     assert {on_disk, after} <= found <= {on_disk, before, after} and len(copies) > 10
+
+
+@pytest.mark.slow
+def test_a_killed_process_leaves_the_folder_as_before_a_rewind_or_after_it():
+    script = """
+import itertools, os, runpy, signal, sys
+globals().update(runpy.run_path(sys.argv[1]))
+build()  # so that what torch imports late is not imported by each child
+for moment in itertools.count():
+    os.mkdir(home := os.path.abspath(f"killed-{moment}"))
+    if not (child := os.fork()):
+        os.chdir(home)
+        (trainer, rewind), clock = before_a_rewind(), itertools.count()
+        with at_each_operation(lambda: next(clock) == moment and signal.raise_signal(signal.SIGKILL)):
+            rewind()
+        os._exit(0)
+    if not os.WIFSIGNALED(os.waitpid(child, 0)[1]):
+        break
+"""
+    run_python("-c", script, __file__)
+    trainer, rewind = before_a_rewind()
+    on_disk, before = identity(loaded(shutil.copytree(trainer.output_path, "before"))), identity(trainer)
+    rewind()
+    found = []
+    for folder in Path().glob("killed-*/runs/*"):
+        found.append(identity(restarted := loaded(folder)))
+        assert_best_agrees(restarted)
+        assert found[-1] != identity(trainer) or before in ends_of_lines(restarted)
+    assert set(found) == {on_disk, before, identity(trainer)} and len(found) > 10
 
 
 def full_disk():
