@@ -12,7 +12,7 @@ test: .venv/.test
 	$(PYTEST) -m "not slow"
 	OMP_NUM_THREADS=1 $(BIN)/python -m nbtrain.testing -n 2 --dist loadscope notebooks
 
-SIDES := colab coqui-fork coqui-original coqui-tts ipykernel6 models pretrained
+SIDES := colab coqui-fork coqui-original coqui-tts ipykernel6 marimo models pretrained
 test-slow: .venv/.test .venv/.browser $(SIDES:%=.side/%/.ready)
 	$(PYTEST) -m slow -rs
 
@@ -25,6 +25,8 @@ check: .venv/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	DENO_NO_UPDATE_CHECK=1 $(BIN)/deno lint --quiet
+	DENO_NO_UPDATE_CHECK=1 $(BIN)/deno fmt --quiet --check
 
 bench: .venv/.test .venv/.bench .side/pretrained/.ready
 	$(BIN)/python -m benchmarks.overhead

@@ -11,7 +11,7 @@ import pytest
 
 from support import ROOT, run_python, side_python
 
-DISPLAY_PACKAGES = {"ipywidgets", "matplotlib", "PIL", "tqdm", "IPython"}
+DISPLAY_PACKAGES = {"anywidget", "marimo", "ipywidgets", "matplotlib", "PIL", "tqdm", "IPython"}
 
 
 SOURCES = {

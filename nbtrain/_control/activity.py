@@ -3,6 +3,7 @@
 import contextlib
 import math
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Literal
 import torch
 
 from nbtrain._control.commands import End
+from nbtrain._control.timing import Timing
 from nbtrain._loop.progress import Goal, Progress, Unit
 from nbtrain._seeding import KeptRandomState
 from nbtrain._signals import signals
@@ -32,6 +34,7 @@ class Call:
     first_moves: int = 0
     is_held: bool = False  # by the Pause button
     burst: Goal | None = None  # how far the Step or Epoch button lets a held call go
+    is_halted: bool = False  # a click has cut an evaluation short, so clicks need not wait for the step's end
     ending: End | None = None
     checkpoint: Path | None = None  # the newest that it has written
 
@@ -54,6 +57,9 @@ class Activity:
         self.thread: int | None = None  # the one that is working on the run
         self.error: BaseException | None = None  # that ended the last background run
         self.failure: type[BaseException] | None = None  # the kind of error that ended the last call
+        self.reason = ""  # why the last call ended, unless it finished
+        self.left_at = 0.0  # when work on the run last ended
+        self.timing = Timing()
 
     @property
     def status(self) -> str:
@@ -88,24 +94,28 @@ class Activity:
                 yield
             finally:
                 self.call, self.thread = outer
+                self.left_at = time.monotonic()
 
     def open(self, call: Call, progress: Progress) -> None:
         call.is_open, call.first_moves = True, progress.moves
         if call.is_background:
             self.background_call = call
         if call.kind != "replay":
-            self.error = self.failure = None
+            self.error, self.failure, self.reason = None, None, ""
 
-    def close(self, call: Call, status: str | None, error: BaseException | None = None) -> None:
+    def close(self, call: Call, status: str | None, reason: str = "", error: BaseException | None = None) -> None:
         """`status` is None for a call that leaves it as it was."""
         call.is_open, self._status = False, status or self._status
         if call is self.background_call:
             self.background_call = None
+        if status is not None:
+            self.reason = reason if error is None else f"{type(error).__name__}: {error}"
         if error is not None:
             self.failure, self.error = type(error), error if call.is_background else None
 
     def rest(self, status: str | None = None) -> None:
         """The run has moved away from any failure."""
-        self._status, self.failure = status or self._status, None
+        self._status = status or self._status
+        self.failure, self.reason = None, ""
         if status is not None:
             self.error = None

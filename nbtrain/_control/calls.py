@@ -134,7 +134,7 @@ class Calls:
             self.inbox.collect()
             self.inbox.take_requests(End)  # they were meant for this call
         was_open = call.is_open
-        self.activity.close(call, status, error)
+        self.activity.close(call, status, result.reason if result else "", error)
         if was_open:
             self.driver.view.end(call.kind, result, summary, is_background=call.is_background)
         else:

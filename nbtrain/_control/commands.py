@@ -46,13 +46,19 @@ class Rewind:
 
 
 @dataclass(frozen=True)
+class Switch:
+    branch: str  # its id, since a view's list of branches may be out of date
+
+
+@dataclass(frozen=True)
 class Press:
     """One of the buttons that say how far training goes. Unlike `pause()`, Pause holds a blocking call open."""
 
     button: Literal["play", "pause", "step", "epoch", "stop"]
 
 
-Command = End | Edit | Save | Evaluate | SkipBatch | Rewind | Press
+Command = End | Edit | Save | Evaluate | SkipBatch | Rewind | Switch | Press
+PAUSE, STOP = Press("pause"), Press("stop")
 Sender = Literal["hook", "caller", "view"]  # "hook" only for a hook within a transition
 
 
@@ -72,8 +78,9 @@ class Inbox:
         return bool(self._posted or self._collected)
 
     @property
-    def has_clicks(self) -> bool:
-        return any(request.sender == "view" for request in (*self._collected, *tuple(self._posted)))
+    def clicks(self) -> list[Command]:
+        """Those that are waiting. Any thread may ask."""
+        return [request.command for request in (*self._collected, *tuple(self._posted)) if request.sender == "view"]
 
     @property
     def has_edits(self) -> bool:

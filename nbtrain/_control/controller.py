@@ -1,7 +1,7 @@
 """The one place where commands are carried out, whether they come from a cell, a hook, a click or another rank."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,22 @@ from nbtrain._control import goals
 from nbtrain._control.activity import Activity, Call
 from nbtrain._control.background import event_loop
 from nbtrain._control.calls import Calls
-from nbtrain._control.commands import Command, Edit, End, Evaluate, Inbox, Press, Rewind, Save, SkipBatch
-from nbtrain._control.driver import Driver
+from nbtrain._control.claim import Claim
+from nbtrain._control.commands import (
+    PAUSE,
+    STOP,
+    Command,
+    Edit,
+    End,
+    Evaluate,
+    Inbox,
+    Press,
+    Rewind,
+    Save,
+    SkipBatch,
+    Switch,
+)
+from nbtrain._control.driver import Driver, Halted
 from nbtrain._control.following import Follower
 from nbtrain._control.loading import Loader
 from nbtrain._control.requests import Requests
@@ -38,7 +52,8 @@ class Controller:
         self._builder, self._loop, self._dispatcher = builder, loop, dispatcher
         self._files, self._notices = files, notices
         self.activity, self.inbox, self.snapshots = Activity(), Inbox(), Snapshots(builder, loop, notices)
-        self.driver = Driver(self.inbox, builder.parts.hardware.ranks)
+        self.driver = Driver(self.inbox, self.activity.timing, builder.parts.hardware.ranks)
+        self.claim = Claim(builder, self.driver)
         activity, snapshots, shared = self.activity, self.snapshots, (self.activity, self.inbox, self.driver)
         self.saving = saving = Saving(builder, loop, files, snapshots, dispatcher, activity, notices)
         follower, self.by_hand = Follower(builder, loop, files, notices), HandChanges(builder, loop, snapshots)
@@ -56,6 +71,10 @@ class Controller:
     def is_at_boundary(self) -> bool:
         """Whether the caller may change the run right now."""
         return not (self._loop.is_advancing or self._dispatcher.is_firing or self.activity.is_on_other_thread)
+
+    @property
+    def is_replaced(self) -> bool:
+        return not self.claim.is_held and self.activity.open_call is None
 
     def submit(self, command: Command) -> Any:
         """From code. The command is carried out now if the run is at a step boundary, and else at the next."""
@@ -101,7 +120,9 @@ class Controller:
                         self._best.ensure()
                     result = self.saving.save(command)
             case Evaluate():
-                result = self.evaluate(None)
+                result = self.evaluate(None, halts=[PAUSE, STOP])
+            case Switch(name):
+                self.switch(self.rewinder.branch_with_id(name))
             case SkipBatch():
                 self.take_over("skip_batch")
                 with self.between_steps():
@@ -153,17 +174,21 @@ class Controller:
         view = self.driver.view
         with view.capturing():
             try:
+                if self.is_replaced:
+                    raise NbtrainError("Another trainer has taken this model, so this panel cannot change it.")
                 result = self.submit(command)
                 if isinstance(command, Evaluate):
                     self._notices.say(f"Evaluated at step {self._loop.progress.step}: {scores(result)}")
                 elif isinstance(command, Save):
                     self._notices.say(f"Saved {shown(result)}")
+            except Halted:
+                self._notices.say("The evaluation was cancelled.")
             except (Exception, KeyboardInterrupt) as error:
                 if isinstance(error, KeyboardInterrupt) and self.activity.call is not None:
                     raise
                 view.report(error)
-        if not isinstance(command, Press) or self.activity.call is None:
-            view.changed()  # with what was said
+            if not isinstance(command, Press) or self.activity.call is None:
+                view.changed()  # with what was said
         return True
 
     def step(self, count: int) -> None:
@@ -203,12 +228,18 @@ class Controller:
 
     def _start(self, call: Call) -> None:
         self._mend_folder(call)
-        self._training.start(call, self._obey_click, self.submit)
+        self._training.start(call, self._obey_click, self._end_for_another)
+
+    def _end_for_another(self, ending: End) -> None:
+        """Another trainer ends this one's background run. What is said of that belongs in this one's panel."""
+        with self.driver.view.capturing():
+            self.submit(ending)
 
     def take_over(self, name: str) -> None:
         """Before a call that moves the run: end any background run, and follow what the user has changed."""
         if not self.is_at_boundary:
             self._refuse_inside(name)
+        self.claim.take()
         self._training.end_background(End("paused", f"{name}() took over"))
         if name != "step" and self.activity.call is None:
             self.saving.write_delayed_best()
@@ -226,7 +257,7 @@ class Controller:
         if self.activity.is_on_other_thread:
             raise NbtrainError("This trainer is training on another thread. Call pause() first.")
         is_outermost = self.activity.thread is None
-        with self.requests.working(None):
+        with self.driver.view.attending(), self.requests.working(None):
             try:
                 try:
                     if self.is_at_boundary and not self.activity.is_replaying:
@@ -257,9 +288,13 @@ class Controller:
             raise ConfigError("There is nothing to evaluate on. Pass data to this call, or eval_data to Trainer.")
         return parts.data.valid
 
-    def evaluate(self, data: Any) -> dict[str, float]:
+    def evaluate(self, data: Any, *, halts: Sequence[Command] = ()) -> dict[str, float]:
         with self.between_steps():
-            return self._loop.scores_on(self.evaluation_source(data), self.before_batch)
+            source = self.evaluation_source(data)
+            if data is not None or not self.is_at_boundary:
+                return self._loop.scores_on(source, self.before_batch)
+            with self.driver.evaluating(source.length, halts) as before_batch:
+                return self._loop.scores_on(source, before_batch)
 
     def save_best(self) -> Path | None:
         """Write the present model as the best one, if it is."""
@@ -295,7 +330,7 @@ class Controller:
 
     def load(self, path: PathLike | None, *, same_folder: bool = False) -> Path:
         self.take_over("load")
-        with self.between_steps():
+        with self.between_steps(), self.activity.timing.doing("loading"):
             loaded = self._loader.load(path, same_folder=same_folder)
             self.saving.forget_best()
             self.rewinder.read_branches()

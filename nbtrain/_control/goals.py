@@ -64,6 +64,21 @@ def to_go(parts: Parts, progress: Progress, unit: Unit, until: int) -> dict[Unit
     return more
 
 
+def evaluations_in(parts: Parts, progress: Progress, steps: int) -> int:
+    """How many are made from now until so many more steps are done. One that is under way counts."""
+    if not parts.evaluates:
+        return 0
+    every, per_epoch, step = parts.settings.run_eval_steps, parts.steps_per_epoch, progress.step
+    by_step = (step + steps) // every - step // every if every else 0
+    if not per_epoch:
+        return by_step + progress.eval_due
+    into = math.ceil(progress.batch / parts.batches_per_step)
+    is_due = progress.eval_due or (into >= per_epoch and progress.evaluated_at != step)
+    by_epoch = (steps + into % per_epoch) // per_epoch
+    by_both = by_epoch * math.gcd(every, per_epoch) // every if every else 0
+    return is_due + by_step + by_epoch - by_both
+
+
 def _compare_with_schedules(parts: Parts, progress: Progress, more: dict[Unit, int], notices: Notices) -> None:
     def compare(schedule: object, unit: Unit, end: int, length: int, holds: bool) -> None:
         laid_out = f"{type(schedule).__name__} is laid out for {length} {unit}"

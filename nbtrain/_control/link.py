@@ -1,20 +1,25 @@
 """A view's only way to a run: it reads plain data, and sends commands."""
 
 import contextlib
+import copy
 import math
+import time
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from nbtrain._build.builder import Builder
-from nbtrain._control.commands import Command
+from nbtrain._control.commands import STOP, Command, Evaluate
 from nbtrain._control.controller import Controller
-from nbtrain._control.goals import to_go
-from nbtrain._control.view import Readout
+from nbtrain._control.goals import evaluations_in, to_go
+from nbtrain._control.view import Readout, Times
 from nbtrain._errors import NonFiniteError
 from nbtrain._loop.loop import Loop
 from nbtrain._seeding import KeptRandomState, derive, seed_all
+from nbtrain._signals import signals
 from nbtrain._store.files import Files
+
+_STARVED = 0.5  # seconds without a slice show that a cell keeps a background run waiting
 
 
 class Link:
@@ -31,15 +36,24 @@ class Link:
         if controller is None or builder is None or loop is None or files is None:
             return None
         activity, parts, progress = controller.activity, builder.parts, loop.progress
-        call, steps = activity.open_call, None
+        call, steps, history = activity.open_call, None, loop.journal.history
         if call is not None and call.until != math.inf:
             steps = to_go(parts, progress, call.unit, int(call.until)).get("steps")
+        timing, evaluations = activity.timing, 0 if steps is None else evaluations_in(parts, progress, steps)
+        epochs = len(history["epoch/loss"]) if "epoch/loss" in history else 0
+        is_stopping = call is not None and (signals.count or (call.ending and call.ending.status == "interrupted"))
         return Readout(
-            state="rewinding" if call is not None and call.kind == "replay" else activity.status,
+            state=_state_of(controller),
+            reason=activity.reason,
+            task=copy.copy(timing.task),
+            clicks=controller.inbox.clicks + [STOP] * bool(is_stopping and activity.thread),
             in_call=call is not None,
             step=progress.step,
             epoch=progress.epoch,
+            first_epoch=max(0, progress.epoch + (progress.phase == "closing") - epochs),
+            steps_per_epoch=parts.steps_per_epoch,
             last_step=None if steps is None else progress.step + steps,
+            times=Times(timing.steps, timing.step_seconds, timing.evaluation_seconds, evaluations),
             target=parts.target.name,
             best=progress.best,
             best_step=progress.best_step,
@@ -48,14 +62,18 @@ class Link:
             knobs={name: (knob.value, knob.low, knob.high, knob.is_whole) for name, knob in parts.knobs.items()},
             can_evaluate=parts.data.valid is not None,
             can_rewind=True,
+            can_skip=loop.has_failed and activity.failure is not None,
             non_finite=activity.failure is NonFiniteError,
-            history=loop.journal.history,
-            branches=[branch.history for branch in controller.rewinder.branches],
+            history=history,
+            branches={kept.record.id: branch.history for branch, kept in list(controller.rewinder.branches.items())},
         )
 
     def send(self, command: Command) -> None:
         """From any thread. A running call takes it between steps; otherwise call `serve` on the main thread."""
-        if (controller := self._controller()) is not None:
+        if (controller := self._controller()) is None:
+            return
+        task = controller.activity.timing.task
+        if command != Evaluate() or not (command in controller.inbox.clicks or (task and task.name == "evaluating")):
             controller.inbox.post(command, "view")
 
     def serve(self) -> None:
@@ -65,7 +83,7 @@ class Link:
     @property
     def has_clicks(self) -> bool:
         """Whether some that were sent are still waiting."""
-        return (controller := self._controller()) is not None and controller.inbox.has_clicks
+        return (controller := self._controller()) is not None and bool(controller.inbox.clicks)
 
     @property
     def is_at_boundary(self) -> bool:
@@ -91,3 +109,13 @@ class Link:
         ):
             seed_all(derive(parts.seed, "preview"), 0, parts.hardware.accelerators)
             yield
+
+
+def _state_of(controller: Controller) -> str:
+    activity = controller.activity
+    if controller.is_replaced:
+        return "replaced"
+    if activity.is_replaying:
+        return "rewinding"
+    is_between_slices = activity.background_call is not None and activity.thread is None
+    return "waiting" if is_between_slices and time.monotonic() - activity.left_at > _STARVED else activity.status

@@ -106,7 +106,7 @@ class Saving:
         self._seconds_trained, call, step = 0.0, self._activity.call, self._loop.progress.step
         if not self._is_writer:
             return self._files.checkpoint_path(step, self._signature(), save.path)
-        with signals.postponed():
+        with signals.postponed(), self._activity.timing.doing("saving"):
             try:
                 target = self._write_checkpoint(save)
             finally:
@@ -176,7 +176,8 @@ class Saving:
             last = self._loop.journal.history.events[-1:]
             is_written = target.exists() and [(e.kind, e.step) for e in last] == [("save", progress.step)]
             if not (is_written and _moves_in(target) == progress.moves):
-                files.write_checkpoint(self._present_contents(signature, target), target, keep=True)
+                with self._activity.timing.doing("saving"):
+                    files.write_checkpoint(self._present_contents(signature, target), target, keep=True)
             name = target.name
         return parts.hardware.ranks.gather(name)[0]
 
@@ -191,7 +192,8 @@ class Saving:
                 new_files[files.best_path.name] = self._best_contents(self._best)
                 if parts.settings.checkpoint_suffix == ".pth":  # Coqui looks for the best model by its number
                     new_files[f"best_model_{self._best.step}.pth"] = new_files[files.best_path.name]
-        interrupt = files.commit(move, new_files)
+        with self._activity.timing.doing("saving"):
+            interrupt = files.commit(move, new_files)
         self._best, self._seconds_trained = None, 0.0
         return target, interrupt
 
@@ -236,7 +238,8 @@ class Saving:
             return
         began, history, contents = time.monotonic(), self._loop.journal.history, self._best_contents(best)
         steps = history.steps("eval/loss") or history.steps("train/loss")
-        self._files.write_best(contents, steps[0] if steps else 0)
+        with self._activity.timing.doing("saving"):
+            self._files.write_best(contents, steps[0] if steps else 0)
         self._best, self._best_due = None, time.monotonic() + max(_BEST_SECONDS, 20 * (time.monotonic() - began))
 
     def _best_contents(self, best: Snapshot) -> dict[str, Any]:

@@ -33,6 +33,7 @@ def start(
     for background in list(Background.running):
         if background.model is model:
             background.submit(End("paused", "a new trainer has taken the model"))
+    controller.claim.take()
     first = builder.parts.listeners["on_init_start"]
     dispatcher.fire(first)  # the recipe's and the model's, which may still change the model
     builder.complete(callbacks, is_continued=bool(args.continue_path))

@@ -66,8 +66,9 @@ class Training:
         ending, progress = call.ending, loop.progress
         if ending is not None and ending.status == "interrupted":
             return ending
-        if loop.is_settled():
-            if call.is_reached(progress) and (ending is None or (ending.status, call.kind) == ("paused", "fit")):
+        if (is_settled := loop.is_settled()) or call.is_halted:
+            is_done = is_settled and call.is_reached(progress)
+            if is_done and (ending is None or (ending.status, call.kind) == ("paused", "fit")):
                 return End("finished")
             if ending is not None:
                 return ending
@@ -75,7 +76,7 @@ class Training:
                 return Next.ASK_AGAIN if call.is_open else Next.YIELD  # a click may have taken over
             if call.is_background and time.monotonic() >= deadline:
                 return Next.YIELD
-            if progress.phase == "train":
+            if is_settled and progress.phase == "train":
                 self.snapshots.consider()
         self.requests.before_transition()
         return Next.ADVANCE

@@ -5,21 +5,37 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from nbtrain._control.activity import CallKind
+from nbtrain._control.commands import Command
+from nbtrain._control.timing import Task
 from nbtrain._history import History
 from nbtrain._results import RunResult
+
+
+class Times(NamedTuple):
+    steps: int  # that have been timed
+    step_seconds: float  # that those took, without evaluations
+    evaluation_seconds: float | None  # of one
+    evaluations_left: int  # in the running call
 
 
 @dataclass
 class Readout:
     """What a display shows of a run. It can also come from another process."""
 
-    state: str  # a trainer's status, or "rewinding"
+    state: str  # a trainer's status, "rewinding", "waiting" (for a cell) or "replaced" (by another trainer)
+    reason: str  # why the last call ended
+    task: Task | None
+    clicks: list[Command]  # that are waiting, or that have asked the running call to end
     in_call: bool
     step: int
     epoch: int
+    first_epoch: int  # that the history covers
+    steps_per_epoch: int | None
     last_step: int | None  # where the running call will end, if that is known
+    times: Times
     target: str
     best: float | None
     best_step: int
@@ -28,9 +44,10 @@ class Readout:
     knobs: dict[str, tuple[float, float, float, bool]]  # value, low, high, and whether it takes whole numbers
     can_evaluate: bool
     can_rewind: bool
+    can_skip: bool  # the next step has failed
     non_finite: bool
     history: History = field(default_factory=History)
-    branches: list[History] = field(default_factory=list)
+    branches: dict[str, History] = field(default_factory=dict)  # by id
 
 
 class View:
@@ -64,6 +81,10 @@ class View:
     def report(self, error: BaseException) -> None:
         """An error that has no caller to be raised to."""
         self.notice(f"{type(error).__name__}: {error}")
+
+    def attending(self) -> contextlib.AbstractContextManager[object]:
+        """The context of work outside a training call. It may take long."""
+        return contextlib.nullcontext()
 
     def capturing(self) -> contextlib.AbstractContextManager[object]:
         """The context of work that belongs to no cell."""

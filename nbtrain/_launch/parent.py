@@ -156,7 +156,7 @@ class _Watch:
             return TrainingInterrupted("The launch was interrupted before training began.")
         if self._interrupted_at is None:
             self._interrupted_at = time.monotonic()
-            self._mirror.commands.append(Press("stop"))
+            self._mirror.ask(Press("stop"))
         if time.monotonic() - self._interrupted_at < _GRACE_SECONDS:
             signals.count = 1
         return (

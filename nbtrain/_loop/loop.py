@@ -30,6 +30,7 @@ class Loop:
         self._builder, self.journal, self._dispatcher, self._notices = builder, journal, dispatcher, notices
         self.progress = Progress()
         self.last: StepResult | None = None
+        self.has_failed = False  # the next step has been tried, and has raised
         self.is_advancing = False
         self.is_stepping = False  # a step is under way and not yet counted
         self._is_evaluating = False
@@ -43,6 +44,11 @@ class Loop:
         if progress.eval_due or progress.phase == "closing":
             return False
         return progress.phase == "between" or self._has_batch(progress.batch)
+
+    @property
+    def evaluation_batches(self) -> int | None:
+        valid = self._builder.parts.data.valid
+        return None if valid is None else valid.length
 
     def advance(self, before_batch: Callable[[], None], *, measures_layers: bool = False) -> None:
         """Make the next transition. An evaluation calls `before_batch` as it goes."""
@@ -116,7 +122,8 @@ class Loop:
             rates = [group.rates() for group in parts.groups]
             weights = parts.updater.layers.begin() if measures_layers else None
             update = parts.updater.update(window, progress.step + 1, self._seed_step, self._before_update)
-        except BaseException:
+        except BaseException as error:
+            self.has_failed = isinstance(error, Exception)
             for part, state in early:
                 part.load_state_dict(state)
             raise
@@ -126,7 +133,7 @@ class Loop:
         progress.moves += 1
         progress.batch += count
         progress.samples += sum([samples for _, samples in window]) * count // max(1, len(window))
-        self.is_stepping, journal.held = False, None
+        self.is_stepping, self.has_failed, journal.held = False, False, None
         every = parts.settings.run_eval_steps
         progress.eval_due = every is not None and progress.step % every == 0 and self._evaluates()
         self._record(update, rates, parts.updater.layers.finish(weights) if measures_layers else None)
@@ -327,6 +334,7 @@ class Loop:
     def make_edit(self, kind: str, values: dict[str, Any]) -> None:
         progress, parts = self.progress, self._builder.parts
         if kind == "skip":
+            self.has_failed = False
             progress.batch += values["batches"]
             progress.samples += values["batches"] * ((parts.data.train and parts.data.train.batch_size) or 0)
         else:
@@ -352,5 +360,7 @@ class Loop:
         return {"progress": progress, "rates_after_epoch": self._rates_after_epoch}
 
     def load_state_dict(self, state: Mapping[str, Any], last: StepResult | None = None) -> None:
+        moves = self.progress.moves
         self.progress, self.last, self._has_new_best = Progress(**deep_copy(state["progress"])), last, False
+        self.has_failed = self.has_failed and self.progress.moves == moves
         self._rates_after_epoch = dict(state.get("rates_after_epoch", {}))

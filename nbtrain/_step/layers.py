@@ -9,7 +9,7 @@ from torch import nn
 
 from nbtrain._nested import unwrap
 from nbtrain._results import Layers
-from nbtrain._scratch import copy_aside, is_plain
+from nbtrain._scratch import SMALL, copy_aside, is_plain
 from nbtrain._step.losses import to_floats
 
 _COPIED = 2**16  # up to this many values, copies are kept and measured only if someone looks
@@ -36,6 +36,8 @@ class LayerWatch:
         """The weights, for `finish`."""
         if self._is_small:
             return self._as_one()
+        if self._size * 4 <= SMALL:  # on the device, which is then not waited for
+            return [p.detach().clone() for p in self._parameters]
         return copy_aside([p.detach() for p in self._parameters]) if self._size <= _MOST else []
 
     def finish(self, before: Any) -> Callable[[], Layers]:

@@ -9,6 +9,6 @@ __all__ = ["Display", "figure_of"]
 
 
 def figure_of(readout: Readout, *, log: bool, rates: bool) -> Any:
-    from nbtrain._ui.chart import Chart
+    from nbtrain._ui.curves import curves_of
 
-    return Chart(live=False).figure_for(readout, log=log, rates=rates)
+    return curves_of(readout, log=log, rates=rates)

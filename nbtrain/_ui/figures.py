@@ -1,7 +1,9 @@
 """Figures that touch neither pyplot nor the user's settings, and read well on light and dark backgrounds."""
 
 import contextlib
+import functools
 import io
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,14 +13,14 @@ import numpy as np
 from matplotlib import rcsetup
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, ScalarFormatter
 from PIL import Image
 
 from nbtrain._history import History
-from nbtrain._ui.thinning import Thinned
+from nbtrain._ui.layout import COLOURS
+from nbtrain._ui.thinning import points_of, smoothed, thinned
 
 GREY = "#808080"
-COLOURS = ["#2f8be6", "#f0801a", "#2aa866", "#d8508f", "#9270dc", "#b59a12", "#14a5b0", "#e04a40"]
 _STYLE: dict[str, Any] = {
     **{
         key: value
@@ -51,12 +53,11 @@ class Picture(Figure):
         FigureCanvasAgg(self)
 
     def _repr_png_(self) -> bytes:
-        with styled():
-            self.canvas.draw()
         return png(self.pixels(), level=6)
 
     def pixels(self) -> Image.Image:
-        """What has been drawn."""
+        with styled():
+            self.canvas.draw()
         return Image.fromarray(np.array(self.canvas.buffer_rgba()))  # type: ignore[attr-defined]
 
     def __repr__(self) -> str:
@@ -99,7 +100,6 @@ def rendered(draw: Callable[[Any], Any], *, wide: bool) -> Image.Image:
             if other is None:
                 for ax in figure.axes:
                     plain_numbers(ax)
-                figure.canvas.draw()
                 return figure.pixels()
             buffer = io.BytesIO()
             other.savefig(buffer, format="png", dpi=min(100, 450 / other.get_figwidth()))
@@ -113,14 +113,24 @@ def rendered(draw: Callable[[Any], Any], *, wide: bool) -> Image.Image:
 
 
 def plain_numbers(ax: Any) -> None:
-    """Label log axes without mathtext, which is slow and which `styled` turns off."""
+    """Label axes without mathtext, which `styled` turns off, and without a factor that a title could hide."""
     for axis in (ax.xaxis, ax.yaxis):
-        if axis.get_scale() == "log":
-            low, high = sorted(axis.get_view_interval())
+        low, high = sorted(axis.get_view_interval())
+        if axis is ax.yaxis and axis.get_scale() == "linear" and type(axis.get_major_formatter()) is ScalarFormatter:
+            digits = min(8, 2 + max(1, round(np.log10(max(abs(low), abs(high)) / (high - low)))))
+            axis.set_major_formatter(FuncFormatter(functools.partial(_short, digits=digits, tiny=(high - low) / 1e9)))
+        elif axis.get_scale() == "log":
             if high < 300 * low:
                 axis.set_major_locator(LogLocator(subs=(1, 2, 5)) if high > 5 * low else MaxNLocator(4))
-            axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.3g}"))
+            axis.set_major_formatter(FuncFormatter(_short))
             axis.set_minor_formatter(NullFormatter())
+
+
+def _short(value: float, _: object, digits: int = 3, tiny: float = 0) -> str:
+    if abs(value) <= tiny:
+        return "0"
+    text = f"{value:.{digits - 1}e}" if not 1e-3 <= abs(value) < 1e5 else f"{float(f'{value:.{digits}g}'):.10g}"
+    return re.sub(r"\.?0*e\+?(-?)0*", r"e\1", text)
 
 
 def show(bundle: dict[str, Any]) -> None:
@@ -155,9 +165,8 @@ def overlay(histories: Mapping[str, History], *, log: bool) -> Figure:
             ax.set(title=key, xlabel="step", yscale="log" if log and "loss" in key else "linear")
             for number, (name, history) in enumerate(histories.items()):
                 if key in history:
-                    (series := Thinned()).update(history, key)
-                    points = series.smoothed() if key == "train/loss" else series.raw()
-                    (lines[f" {name}"],) = ax.plot(*points, color=f"C{number}", marker="." * (series.count == 1))
+                    x, y = (smoothed if key == "train/loss" else thinned)(*points_of(history, key))
+                    (lines[f" {name}"],) = ax.plot(x, y, color=f"C{number}", marker="." * (len(x) == 1))
             ax.grid()
             plain_numbers(ax)
         figure.legend(list(lines.values()), list(lines), loc="outside lower center", ncols=min(3, len(lines) or 1))

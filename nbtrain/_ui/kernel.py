@@ -2,19 +2,23 @@
 
 A kernel handles one shell message at a time, so a click normally waits until the cell ends. The tap takes widget
 messages off the shell socket while a cell runs and lets the trainer handle them between steps. Every other message
-goes its usual way, so queued cells stay queued. The names used are private: without them there is no tap.
+goes its usual way, so queued cells stay queued. During a long step, another thread handles those that only a panel
+or a reloaded page is waiting for. The names used are private: without them there is no tap.
 """
 
 import asyncio
 import contextlib
 import contextvars
+import inspect
 import sys
 import threading
+import time
 from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 _COMM_TYPES = ("comm_open", "comm_msg", "comm_close")
+_CONTROL = "jupyter.widget.control"
 _cell_context = contextvars.Context()  # a recent cell's: ipykernel 7.0 cannot send a message from a context without one
 
 
@@ -22,6 +26,10 @@ def shell() -> Any:
     """IPython's shell if this is a kernel, else None. It imports nothing."""
     found = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     return found if getattr(found, "kernel", None) is not None else None
+
+
+def is_marimo() -> bool:
+    return "marimo" in sys.modules and bool(sys.modules["marimo"].running_in_notebook())
 
 
 def main_loop() -> asyncio.AbstractEventLoop | None:
@@ -37,6 +45,11 @@ def soon(function: Callable[[], object]) -> None:
     loop = main_loop()
     if loop is not None and not loop.is_closed():
         loop.call_soon_threadsafe(function, context=_cell_context.copy())
+
+
+def in_cell_context(function: Callable[[], object]) -> None:
+    """For a thread of our own that sends messages."""
+    _cell_context.copy().run(function)
 
 
 def after_cell(function: Callable[[], object]) -> None:
@@ -63,61 +76,100 @@ def cell_id() -> str | None:
     return None
 
 
+class _Message(NamedTuple):
+    identities: Any
+    parts: Any
+    is_for_panels: bool  # its handler runs no code of the user's
+
+
 class _Tap:
     def __init__(self) -> None:
         self.reloads = 0  # how often a page has asked for all widgets, as it does after a reload
-        self._queue: deque[Any] = deque()
+        self.panel_comms: set[str] = set()
+        self._queue: deque[_Message] = deque()
         self._lock = threading.Lock()  # on ipykernel 7 messages arrive on another thread
+        self._draining = threading.Lock()
         self._original: Any = None
         self._cell: Any = None
-        self._draining = False
+        self._takes_all = False
+        self._drained_at = 0.0
 
-    def open(self, *, in_cell: bool) -> bool:
+    def open(self) -> bool:
         """Tap until the cell ends, not just the call: a click between two calls in a loop must not be left waiting."""
-        if self._original is not None:
-            return True
+        if self._original is None and self._install():
+            self._takes_all, self._cell = True, self._kernel.get_parent()
+            after_cell(self._close)
+        return self._original is not None
+
+    @contextlib.contextmanager
+    def for_panels(self) -> Iterator[None]:
+        """Around work outside any cell. Other widgets' messages go their usual way."""
+        is_new = self._original is None and self._install()
+        try:
+            yield
+        finally:
+            if is_new:
+                self._close()
+
+    def _install(self) -> bool:
         try:
             kernel = self._kernel = shell().kernel
-            needed = (kernel.shell_stream._recv_callback, kernel._publish_status, kernel.session.deserialize)
+            original = kernel.shell_stream._recv_callback
+            needed = (original, kernel._publish_status, kernel.session.deserialize, kernel.get_parent)
             is_usable = all(map(callable, needed)) and all(kind in kernel.shell_handlers for kind in _COMM_TYPES)
-            self._cell = kernel.get_parent() if in_cell else None
         except (AttributeError, TypeError):
             return False
         if not is_usable or threading.current_thread() is not threading.main_thread():
             return False
-        self._original = original = needed[0]
+        self._original, self._takes_all = original, False
         kernel.shell_stream._recv_callback = lambda frames: self._receive(original, frames)
-        after_cell(self._close)
         return True
 
     def drain(self) -> None:
-        """Handle the widget messages that have come."""
-        if self._draining or (self._original is None and not self._queue):
+        """On the main thread: handle the widget messages that have come."""
+        self._drained_at = time.monotonic()
+        self._drain(lambda message: True)
+
+    def drain_for_panels(self) -> None:
+        """On another thread, while the main one cannot return to the kernel and has not drained for a while."""
+        if time.monotonic() - self._drained_at > 0.1:
+            self._drain(lambda message: message.is_for_panels)
+
+    def _drain(self, is_wanted: Callable[[_Message], bool]) -> None:
+        if (self._original is None and not self._queue) or not self._draining.acquire(blocking=False):
             return
-        self._draining = True
         try:
             if self._original is not None and getattr(self._kernel, "shell_channel_thread", None) is None:
-                import zmq
-
-                self._kernel.shell_stream.flush(zmq.POLLIN)  # ipykernel 6 reads the socket on this thread
-            while self._queue:
-                self._handle(*self._queue.popleft())
+                self._kernel.shell_stream.flush()  # ipykernel 6 has no thread that reads the socket
+            while message := next(filter(is_wanted, tuple(self._queue)), None):
+                self._queue.remove(message)
+                self._handle(message.identities, message.parts)
         finally:
-            self._draining = False
+            self._draining.release()
 
     def _receive(self, original: Any, frames: Any) -> Any:
         session = self._kernel.session
         try:
             identities, parts = session.feed_identities(frames, copy=False)
-            is_comm = session.unpack(parts[1].bytes)["msg_type"] in _COMM_TYPES
+            kind = session.unpack(parts[1].bytes)["msg_type"]
+            is_for_panels = kind in _COMM_TYPES and self._is_for_panels(session.unpack(parts[4].bytes))
         except Exception:  # the kernel reports a malformed message itself
-            is_comm = False
+            return original(frames)
+        if kind == "comm_info_request" and kind in self._kernel.shell_handlers:
+            # It only reads, and its reply must leave on this thread, which has the socket.
+            self.reloads += 1
+            in_cell_context(lambda: self._handle(identities, parts))
+            return None
         with self._lock:
-            if is_comm and self._original is not None:
-                self._queue.append((identities, parts))
+            if kind in _COMM_TYPES and self._original is not None and (is_for_panels or self._takes_all):
+                self._queue.append(_Message(identities, parts, is_for_panels))
                 soon(self.drain)  # for a cell that goes on to await something
                 return None
         return original(frames)
+
+    def _is_for_panels(self, content: dict[str, Any]) -> bool:
+        asks_for_state = content.get("data", {}).get("method") in ("request_state", "request_states")
+        return content["comm_id"] in self.panel_comms or content.get("target_name") == _CONTROL or asks_for_state
 
     def _handle(self, identities: Any, parts: Any) -> None:
         kernel = self._kernel
@@ -126,14 +178,17 @@ class _Tap:
         except ValueError:
             kernel.log.error("Invalid message", exc_info=True)
             return
-        self.reloads += message["content"].get("target_name") == "jupyter.widget.control"
+        self.reloads += message["content"].get("target_name") == _CONTROL
+        kind = message["header"]["msg_type"]
         # A comm message fires these events, and matplotlib's would show and close the cell's open figures.
         callbacks = shell().events.callbacks
-        muted = {name: callbacks[name] for name in ("pre_execute", "post_execute")}
+        muted = {name: callbacks[name] for name in ("pre_execute", "post_execute") if kind in _COMM_TYPES}
         callbacks.update({name: [] for name in muted})
         kernel._publish_status("busy", "shell", parent=message)
         try:
-            kernel.shell_handlers[message["header"]["msg_type"]](kernel.shell_stream, identities, message)
+            if inspect.iscoroutine(result := kernel.shell_handlers[kind](kernel.shell_stream, identities, message)):
+                with contextlib.suppress(StopIteration):
+                    result.send(None)  # it awaits nothing
         finally:
             callbacks.update({name: muted[name] + callbacks[name] for name in muted})
             kernel._publish_status("idle", "shell", parent=message)  # a widget sends nothing more until it sees this

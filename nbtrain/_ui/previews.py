@@ -17,19 +17,16 @@ class Previews:
         self._link = link
         self._shown: dict[str, tuple[int, object]] = {}
 
-    def outdated(self, readout: Readout) -> dict[str, Picture]:
-        """The pictures that have not been given out for this part of the present line."""
+    def outdated(self, readout: Readout, exactly: bool) -> dict[str, Picture]:
+        """The pictures that have not been given out for this part of the present line or, if `exactly`, this step."""
         found: dict[str, Picture] = {}
         line = readout.history.events  # a load or a rewind replaces that list
-        for number, callback in enumerate(self._link.callbacks):
+        for number, callback in enumerate(self._link.callbacks if self._link.trainer() is not None else ()):
             if isinstance(callback, Preview):
                 name = callback._name if callback._tab else f"{callback._name} {number}"
-                period, (shown_period, shown_line) = (
-                    readout.step // callback._every_steps,
-                    self._shown.get(name, (0, 0)),
-                )
-                if period != shown_period or line is not shown_line:
-                    self._shown[name] = (period, line)
+                (step, shown_line), period = self._shown.get(name, (0, None)), 1 if exactly else callback._every_steps
+                if step // period != readout.step // period or line is not shown_line:
+                    self._shown[name] = (readout.step, line)
                     found[name] = (functools.partial(self._render, weakref.ref(callback)), callback._tab)
         return found
 

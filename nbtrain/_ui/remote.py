@@ -31,6 +31,7 @@ class Feed(View):
         self._events = 0
         self._feed_due = self._pictures_due = 0.0
         self._is_shown = False
+        self._taken = 0  # messages from the mirror
 
     def begin(self, kind: CallKind, display: str, *, is_background: bool) -> None:
         self.due, self._is_shown = 0.0, display != "none"
@@ -42,6 +43,7 @@ class Feed(View):
         self.due = now + POLL_SECONDS
         try:
             while self._connection.poll():
+                self._taken += 1
                 if (message := self._connection.recv()) == _WANTS_PICTURES:
                     self._previews = Previews(self._link)
                 else:
@@ -51,10 +53,10 @@ class Feed(View):
         if now >= self._feed_due:
             self.changed()
         if now >= self._pictures_due and self._link.is_at_boundary:
-            self._draw()
+            self._draw(exactly=False)
 
     def end(self, kind: CallKind, result: RunResult | None, summary: str, *, is_background: bool) -> None:
-        self._draw()
+        self._draw(exactly=True)
         self.changed()
         if summary and self._is_shown:
             self._send("summary", summary)
@@ -64,15 +66,15 @@ class Feed(View):
             return
         history = readout.history
         new = {key: (history.steps(key)[n:], history[key][n:]) for key in history for n in [self._lengths.get(key, 0)]}
-        readout = dataclasses.replace(readout, history=History(), branches=[], can_rewind=False)
-        self._send("readout", (readout, new, history.events[self._events :]))
+        readout = dataclasses.replace(readout, history=History(), branches={}, can_rewind=False)
+        self._send("readout", (readout, new, history.events[self._events :], self._taken))
         self._lengths, self._events = history._lengths(), len(history.events)
         self._feed_due = time.monotonic() + _FEED_SECONDS
 
-    def _draw(self) -> None:
+    def _draw(self, *, exactly: bool) -> None:
         began = time.monotonic()
         if self._previews is not None and (readout := self._link.read()) is not None:
-            for name, (draw, tab) in self._previews.outdated(readout).items():
+            for name, (draw, tab) in self._previews.outdated(readout, exactly).items():
                 try:
                     self._send("picture", (name, draw(), tab))
                 except Exception as error:  # a picture must not end a run
@@ -85,6 +87,9 @@ class Mirror:
 
     def __init__(self) -> None:
         self.commands: deque[Command | str] = deque()
+        self._asked: list[Command | str] = []  # all commands so far; the feed says how many it has taken
+        self._taken = 0
+        self._pictures: dict[str, Any] = {}
         self._history = History()
         self._readout: Readout | None = None
         self._display, self._summary = "none", ""
@@ -100,14 +105,14 @@ class Mirror:
         elif kind == "summary":
             self._summary = value
         elif kind == "picture" and self._panel is not None:
-            self._panel.pictures[value[0]] = (lambda: value[1], value[2])
+            self._pictures[value[0]] = (lambda: value[1], value[2])
         elif kind == "readout":
             self._update(*value)
 
     def poll(self) -> None:
         if self._panel is not None:
             kernel.tap.drain()
-            self._panel.refresh(sliders=not self.commands)
+            self._panel.refresh()
         elif self._bar is not None and time.monotonic() >= self._bar_due:
             self._bar.refresh(self._readout)
             self._bar_due = time.monotonic() + self._bar.seconds
@@ -115,7 +120,7 @@ class Mirror:
     def close(self) -> None:
         """The ranks are gone, so only the picture stays."""
         if self._panel is not None:
-            self._panel.refresh_fully(closing=True)
+            self._panel.draw_all(is_last=True)
             self._panel.close()
         elif self._bar is not None:
             self._bar.refresh(self._readout)
@@ -123,7 +128,8 @@ class Mirror:
         if self._summary:
             print(self._summary)
 
-    def _update(self, readout: Readout, new: dict[str, Any], events: list[Any]) -> None:
+    def _update(self, readout: Readout, new: dict[str, Any], events: list[Any], taken: int) -> None:
+        self._taken = taken
         for key, (steps, values) in new.items():
             for step, value in zip(steps, values, strict=True):
                 self._history._record(step, "", {key: value})
@@ -136,11 +142,23 @@ class Mirror:
 
     def _open(self, readout: Readout) -> None:
         if kind := panel_class(self._display, print):
-            self._panel = kind(lambda: self._readout, self.commands.append, readout)
-            self._panel.clickable = kernel.tap.open(in_cell=True)
-            self._panel.show(stays_live=False)
-            self.commands.append(_WANTS_PICTURES)
+            self._panel = kind(self._read, self.ask, self._take_pictures, readout)
+            self._panel.clickable = kernel.tap.open()
+            self._panel.outputs.show(stays_live=False)
+            self.ask(_WANTS_PICTURES)
         elif self._display != "none":
             from nbtrain._ui.bar import Bar
 
             self._bar = Bar(readout, stays=True)
+
+    def ask(self, command: Command | str) -> None:
+        self._asked.append(command)
+        self.commands.append(command)
+
+    def _read(self) -> Readout | None:
+        on_their_way = [command for command in self._asked[self._taken :] if not isinstance(command, str)]
+        return self._readout and dataclasses.replace(self._readout, clicks=self._readout.clicks + on_their_way)
+
+    def _take_pictures(self, readout: Readout, exactly: bool) -> dict[str, Any]:
+        pictures, self._pictures = self._pictures, {}
+        return pictures

@@ -15,7 +15,7 @@ from nbtrain.callbacks._preview import Preview
 
 _DEAD_SHARE = 0.9
 _EXPLODING = 1e3
-_SHOWN = 12
+_SHOWN, _COLOURS = 12, 8
 _STUCK: dict[type, Callable[[torch.Tensor], torch.Tensor]] = {  # outputs at which almost no gradient passes
     nn.ReLU: lambda out: out == 0,
     nn.ReLU6: lambda out: (out == 0) | (out == 6),
@@ -88,20 +88,23 @@ class LayerStats(Preview):
         lines = {}
         for ax, (kind, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
             ax.set(title=title, xlabel="step")
+            ax.locator_params("x", integer=True, nbins=4, min_n_ticks=1)
             for number, layer in enumerate(layer for layer in layers if layer in chosen):
                 if kind in layers[layer]:
                     key = f"layer/{layer}/{kind}"
                     every = len(history[key]) // 400 + 1
                     label = f"{layer}: {flags[layer].upper()}" if layer in flags else f"layer {layer}"
                     steps, values = history.steps(key)[::-every], history[key][::-every]
-                    (lines[label],) = ax.plot(
-                        steps, values, color=f"C{number}", linewidth=2.5 if layer in flags else 1.2
-                    )
+                    style = {"color": f"C{number}", "linestyle": "--" if number >= _COLOURS else "-"}
+                    style["marker"] = ("x" if number >= _COLOURS else "o") * (len(steps) < 4)
+                    (lines[label],) = ax.plot(steps, values, linewidth=2.5 if layer in flags else 1.2, **style)
             if kind == "dead":
                 ax.set_ylim(-0.03, 1.03)
             elif any(value > 0 for line in ax.lines for value in line.get_ydata()):
                 ax.set_yscale("log")
-        if lines:
+        if not lines:
+            figure.suptitle("No step has been measured yet")
+        else:
             figure.legend(
                 list(lines.values()),
                 list(lines),

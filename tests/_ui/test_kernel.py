@@ -225,7 +225,7 @@ from unittest import mock
 clock, frames = [1e9], []
 def tick(trainer):
     clock[0] += 0.5
-    frames.append(bytes(trainer._display.panel.controls._images[""].value))
+    frames.append(bytes(trainer._display.panel.controls.gallery._curves.value))
 with mock.patch("time.monotonic", lambda: clock[0]):
     trainer = shown(train=data(960), valid=None, callbacks={"on_train_step_end": tick})
     trainer.fit(steps=119)""")
@@ -262,7 +262,7 @@ def test_without_widgets_it_says_so_and_trains(kernel):
     cell = kernel.run("""
 from unittest import mock
 with mock.patch.dict(sys.modules, {"ipywidgets": None}):
-    for name in ("nbtrain._ui.panel", "nbtrain._ui.controls"):
+    for name in [name for name in sys.modules if name.startswith("nbtrain._ui.panel")]:
         sys.modules.pop(name, None)
     shown().fit(1)""")
     assert "The panel is unavailable" in kernel.printed(cell) and "Finished at step 5" in kernel.printed(cell)

@@ -3,24 +3,17 @@ import math
 import numpy as np
 import pytest
 
-from nbtrain import History
-from nbtrain._ui.thinning import Thinned
+from nbtrain._ui.thinning import smoothed, thinned
 from support import make, straight
 
 
-@pytest.mark.parametrize("chunk", [100_000, 7_777])
-def test_a_one_step_spike_survives_thinning(chunk):
-    values = np.random.default_rng(0).random(100_000)
+def test_a_one_step_spike_survives_thinning():
+    steps, values = np.arange(1.0, 100_001), np.random.default_rng(0).random(100_000)
     values[54_321], values[70_000], values[:3000] = 50, -9, math.nan
-    history, series = History(), Thinned()
-    for step, value in enumerate(values.tolist(), 1):
-        history._record(step, "", {"lr": value})
-        if step % chunk == 0 or step == len(values):
-            series.update(history, "lr")
-    x, y = series.raw()
+    x, y = thinned(steps, values)
     assert len(x) < 1000
     assert (x[np.nanargmax(y)], np.nanmax(y), x[np.nanargmin(y)]) == (54_322, 50, 70_001)
-    assert np.nanmedian(series.smoothed()[1]) == pytest.approx(0.5, abs=0.01)
+    assert np.nanmedian(smoothed(steps, values)[1]) == pytest.approx(0.5, abs=0.01)
 
 
 def test_the_plot_has_curves_the_best_point_and_names_as_typed():

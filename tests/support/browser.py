@@ -124,9 +124,35 @@ class Notebook:
         self.part(css).click()
 
     def type_into(self, css, value):
-        readout = self.part(css).locator(".widget-readout")
-        readout.fill(str(value))
-        readout.press("Enter")
+        field = self.part(f"{css}-field").locator("input")
+        field.fill(str(value))
+        field.press("Enter")
+
+    def set_theme(self, name):
+        self.command("apputils:change-theme", theme=f"JupyterLab {name}")
+        self.page.locator(f"body[data-jp-theme-name='JupyterLab {name}']").wait_for(state="attached")
+        self.page.locator("#jupyterlab-splash").wait_for(state="detached")
+
+    def place_in_pane(self, share, height=0.5, pane=0):
+        """The point so far along a pane's axis, and so far down."""
+        axes = self.part("chart").locator(".nbtrain-pane > svg").nth(pane)
+        axes.scroll_into_view_if_needed()
+        box = axes.bounding_box()
+        return box["x"] + 46 + share * (box["width"] - 54), box["y"] + height * box["height"]
+
+    def hover(self, share, height=0.5):
+        self.page.mouse.move(*self.place_in_pane(share, height))
+        return self.part("tip").inner_text()
+
+    def drag(self, start, end):
+        self.page.mouse.move(*self.place_in_pane(start))
+        self.page.mouse.down()
+        self.page.mouse.move(*self.place_in_pane(end), steps=2)
+        self.page.mouse.up()
+        self.page.evaluate("() => new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
+
+    def choose(self, text):
+        self.part("chart").get_by_role("button", name=text, exact=True).click()
 
     def wait_for(self, text, css="status"):
         self.page.locator(f".nbtrain-{css}", has_text=text).last.wait_for()
@@ -156,4 +182,4 @@ class ClassicNotebook(Notebook):
         self.page.locator(".output_subarea pre", has_text=text).first.wait_for()
 
     def visible_pictures(self):
-        return self.page.locator(".output_area .nbtrain-panel img:visible").count()
+        return self.page.locator(".output_area img:visible").count()

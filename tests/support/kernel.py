@@ -92,6 +92,9 @@ class Kernel:
         self.wait(lambda: self.state(css).get("disabled") is False)
         self._comm(self.find(css)[-1], {"method": "custom", "content": {"event": "click"}})
 
+    def type_into(self, css, text):
+        self.slide(f"{css}-field", text)
+
     def slide(self, css, value):
         self._comm(self.find(css)[-1], {"method": "update", "state": {"value": value}, "buffer_paths": []})
 

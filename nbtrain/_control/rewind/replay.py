@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from nbtrain._control.activity import Call
-from nbtrain._control.commands import End, Inbox, Press
+from nbtrain._control.commands import STOP, End, Inbox
 from nbtrain._control.driver import Next
 from nbtrain._control.following import Follower
 from nbtrain._loop.loop import Loop
@@ -40,7 +40,7 @@ class Replay:
 
     def __call__(self, call: Call) -> End | Next:
         loop, progress = self._loop, self._loop.progress
-        if call.ending is not None or self._inbox.take_click(Press("stop")):
+        if call.ending is not None or self._inbox.take_click(STOP):
             return End("interrupted")
         if progress.step > self.checked:
             self._compare()

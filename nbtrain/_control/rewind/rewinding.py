@@ -101,6 +101,12 @@ class Rewinder:
         if undone:
             self.notices.say(f"Your later changes stay with the branch: {', '.join(undone)}.")
 
+    def branch_with_id(self, name: str) -> Branch:
+        for branch, kept in self.branches.items():
+            if kept.record.id == name:
+                return branch
+        raise ConfigError("That branch is no longer one of trainer.branches.")
+
     def switch(self, which: Any) -> None:
         listed = list(self.branches)
         if isinstance(which, int) and -len(listed) <= which < len(listed):

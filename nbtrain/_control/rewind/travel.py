@@ -124,11 +124,17 @@ class Travel:
         self.put(line, start)
         self.loop.enter_training_mode()
         self.loop.restart_clock()
-        replay = Replay(
-            line, start, step, self._rounding(), self.loop, self.follower, self.inbox, self._after_transition
-        )
         try:
-            ending = self.driver.drive(Call("replay", "steps", step), self.loop, replay)
+            with self.activity.timing.doing("replaying", step - start.step) as task:
+
+                def after_transition() -> None:
+                    task.begun = self.loop.progress.step - start.step + 1
+                    self._after_transition()
+
+                replay = Replay(
+                    line, start, step, self._rounding(), self.loop, self.follower, self.inbox, after_transition
+                )
+                ending = self.driver.drive(Call("replay", "steps", step), self.loop, replay)
         except ArithmeticError as error:
             replay.fail(f"it was finite then, and now raises {type(error).__name__}")
         else:

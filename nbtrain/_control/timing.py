@@ -1,0 +1,58 @@
+"""What a run is busy with besides its steps, and how long its steps and evaluations take."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+TaskName = Literal["evaluating", "saving", "loading", "replaying", "inspecting"]
+
+
+@dataclass
+class Task:
+    name: TaskName
+    total: int | None = None  # batches or steps
+    begun: int = 0  # how many of them; the last is under way
+    began: float = field(default_factory=time.monotonic)
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.began
+
+
+class Timing:
+    def __init__(self) -> None:
+        self.task: Task | None = None
+        self.steps, self.step_seconds = 0, 0.0  # so far, without evaluations
+        self.evaluation_seconds: float | None = None  # of a whole one
+        self._evaluated = 0.0  # seconds since the last step
+
+    @contextlib.contextmanager
+    def doing(self, name: TaskName, total: int | None = None) -> Iterator[Task]:
+        """A task inside another, as an evaluation in a replay, is not shown."""
+        outer, task = self.task, Task(name, total)
+        self.task = outer or task
+        try:
+            yield task
+        finally:
+            self.task = outer
+
+    def count_step(self, seconds: float) -> None:
+        """`seconds`: since the step before."""
+        self.steps += 1
+        self.step_seconds += seconds - self._evaluated if seconds > self._evaluated else seconds
+        self._evaluated = 0.0
+
+    def count_evaluation(self, task: Task) -> None:
+        self.evaluation_seconds = self._evaluated = task.seconds
+
+    def count_batch(self, task: Task) -> float:
+        """An evaluation's next batch begins. Returns the seconds that it has still to go, as far as they are known."""
+        done, task.begun = task.begun, task.begun + 1
+        if done and task.total:
+            self.evaluation_seconds = task.seconds / done * task.total
+        if self.evaluation_seconds is None:
+            return math.inf if task.seconds > 1 else 0.0
+        return self.evaluation_seconds - task.seconds

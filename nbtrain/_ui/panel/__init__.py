@@ -1,0 +1,1 @@
+"""The panel: its widgets, its words, and its outputs in a notebook."""

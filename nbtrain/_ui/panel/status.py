@@ -1,0 +1,114 @@
+"""The status line: what the run is doing, how fast, and for how much longer."""
+
+import html
+import time
+
+from nbtrain._control.commands import PAUSE, STOP, Evaluate
+from nbtrain._control.view import Readout
+
+_WORTH_NAMING = 0.2  # seconds; a shorter task would only make the line flicker
+_REPLACED = "Another trainer has taken this model, so these controls are off. A call such as fit() takes it back."
+_WAITING = "A cell is running. This run goes on when that cell ends."
+_NON_FINITE = "Rewind and lower the rate, or skip the batch."
+MOVING = ("running", "rewinding", "waiting")
+
+
+class Pace:
+    """Follows the calls of one run."""
+
+    def __init__(self, readout: Readout) -> None:
+        self._times = readout.times
+        self._steps = self._seconds = 0.0  # recent ones count for more
+        self.begin(readout)
+
+    def begin(self, readout: Readout) -> None:
+        self._first, self._updated = readout.step, time.monotonic()
+        self._stepped = (readout.step, 0.0)  # the newest step, and the elapsed time when it was first seen
+        self._was_moving, self.elapsed = True, 0.0
+
+    def update(self, readout: Readout) -> None:
+        now, times = time.monotonic(), readout.times
+        self.elapsed += (now - self._updated) * self._was_moving
+        self._updated, self._was_moving = now, readout.state in MOVING
+        if readout.state != "rewinding":
+            self._first = min(self._first, readout.step)
+        if times.steps > self._times.steps:
+            self._steps = 0.85 * self._steps + times.steps - self._times.steps
+            self._seconds = 0.85 * self._seconds + times.step_seconds - self._times.step_seconds
+        if readout.step != self._stepped[0] or readout.task is not None:
+            self._stepped = (readout.step, self.elapsed)
+        self._times = times
+
+    @property
+    def speed(self) -> float | None:
+        """In steps a second, without evaluations."""
+        return self._steps / self._seconds if self._seconds else None
+
+    def time_left(self, readout: Readout) -> str:
+        if readout.last_step is None or not self.speed:
+            return ""
+        steps, evaluation, task = readout.last_step - readout.step, readout.times.evaluation_seconds, readout.task
+        seconds = (steps - min(steps, 1, (self.elapsed - self._stepped[1]) * self.speed)) / self.speed
+        if readout.times.evaluations_left and evaluation is None:
+            return f"at least {duration(seconds)} left"
+        seconds += readout.times.evaluations_left * (evaluation or 0)
+        if readout.times.evaluations_left and task is not None and task.name == "evaluating":
+            seconds -= min(task.seconds, evaluation or 0)
+        return f"{duration(seconds)} left"
+
+    def done(self, readout: Readout) -> float:
+        """The share of the call that is done; 0 without a known end."""
+        task = readout.task
+        if task is not None and task.total and readout.state != "running" and task.seconds > _WORTH_NAMING:
+            return min(1, task.begun / task.total)
+        if readout.last_step is None:
+            return float(readout.state == "finished")
+        return max(0, readout.step - self._first) / max(1, readout.last_step - self._first)
+
+
+def is_at_rest(readout: Readout) -> bool:
+    return readout.state not in MOVING and readout.task is None
+
+
+def status_of(readout: Readout, pace: Pace, notes: list[str]) -> str:
+    """HTML."""
+    of_steps = f" of {readout.last_step:,}" if readout.last_step is not None else ""
+    parts = [f"epoch {readout.epoch}", f"step {readout.step:,}{of_steps}"]
+    if readout.state == "running" and (speed := pace.speed):
+        parts.append(f"{speed:,.0f} steps/s" if speed >= 10 else f"{speed:.2g} steps/s")
+    if readout.state == "running":
+        parts += [f"{duration(pace.elapsed)} so far", pace.time_left(readout)]
+    elif readout.task is not None and readout.task.seconds > _WORTH_NAMING:
+        parts.append(f"{duration(readout.task.seconds)} so far")
+    if readout.best is not None:
+        parts.append(f"best {readout.target} {readout.best:.4g}")
+    if readout.saved:
+        parts.append(f"saved {readout.saved}")
+    line = " · ".join([f"<b>{_doing(readout)}</b>", *map(html.escape, filter(None, parts))])
+    bar = f'<div class="nbtrain-bar"><div style="width: {pace.done(readout):.1%}"></div></div>'
+    notes = [{"replaced": _REPLACED, "waiting": _WAITING}.get(readout.state, ""), *notes]
+    if readout.state == "failed" and readout.reason:
+        advice = f" {_NON_FINITE}" if readout.non_finite else ""
+        bar += f'<div class="nbtrain-failure">{html.escape(readout.reason[:1000] + advice)}</div>'
+    elif readout.state in ("paused", "stopped") and readout.reason and not readout.in_call:
+        notes.append(f"{readout.state.capitalize()}: {readout.reason}.")
+    return line + bar + "".join(f'<div class="nbtrain-note">{html.escape(note)}</div>' for note in notes if note)
+
+
+def _doing(readout: Readout) -> str:
+    task, is_at_work = readout.task, not is_at_rest(readout)
+    is_long = task is not None and task.seconds > _WORTH_NAMING
+    if is_at_work and STOP in readout.clicks:
+        return "Stopping: saving" if task and task.name == "saving" else "Stopping"
+    if is_at_work and PAUSE in readout.clicks:
+        return "Pausing"
+    if task is not None and (is_long or (readout.state not in MOVING and task.name == "evaluating")):
+        count = f" {min(task.begun, task.total or task.begun):,}" if task.begun else ""
+        return task.name.capitalize() + count + (f" of {task.total:,}" if count and task.total else "")
+    return "Evaluating" if not is_at_work and Evaluate() in readout.clicks else readout.state.capitalize()
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(max(0, round(seconds)), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min {seconds} s" if minutes else f"{seconds} s"
