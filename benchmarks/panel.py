@@ -10,11 +10,10 @@ from typing import Any
 from benchmarks import loops
 from benchmarks.limits import aged
 from benchmarks.timing import Job, interleaved, report, scratch_folder
-from nbtrain._ui import figures
-from nbtrain._ui.chart import Chart
+from nbtrain._ui.chart.frames import Frames
 
 ROOT = Path(__file__).parents[1]
-EPOCHS = 150
+EPOCHS = 600
 SET_UP = f"""
 import sys, time, torch
 sys.path.insert(0, {str(ROOT)!r})
@@ -29,15 +28,20 @@ for name in ("begin", "poll", "end", "_end_cell"):
 
 def frames() -> None:
     def drawing(steps: int) -> Any:
-        trainer, chart = aged(steps), Chart(live=True)
+        trainer, frames = aged(steps), Frames()
+        list(frames.news(trainer._display.read()))
 
         def job() -> None:
-            trainer.history._record(trainer.total_steps_done, "", {"train/loss": 0.5})
-            figures.png(chart.frame(trainer._display.read(), log=False, rates=False))
+            last = trainer.history.steps("train/loss")[-1]
+            for step in range(last + 1, last + 26):
+                trainer.history._record(step, "", {"train/loss": 0.5})
+            list(frames.news(trainer._display.read()))
 
         return lambda: job
 
-    report("A frame", interleaved({"1,000 points": drawing(1000), "1,000,000 points": drawing(10**6)}, 31))
+    report(
+        "A frame of 25 new steps", interleaved({"1,000 points": drawing(1000), "1,000,000 points": drawing(10**6)}, 31)
+    )
 
 
 def throughput(kernel: Any) -> None:
@@ -45,7 +49,15 @@ def throughput(kernel: Any) -> None:
 
     def cell(build: str) -> Job:
         kernel.run(f"job = {build}; spent.clear()")
-        return lambda: kernel.run("job();")
+
+        def job() -> Any:
+            request = kernel.send("job();")
+            if "display" in build:
+                kernel.show_chart()
+            assert kernel.finish(request) == "ok"
+            return request
+
+        return job
 
     def with_panel() -> Job:
         start = cell(f"loops.fit(epochs={EPOCHS}, display='auto')")
@@ -68,7 +80,7 @@ def throughput(kernel: Any) -> None:
         "nbtrain with the live panel": with_panel,
         "nbtrain with no display": lambda: cell(f"loops.fit(epochs={EPOCHS})"),
     }
-    report(f"{EPOCHS} epochs of digits in a kernel", interleaved(cases, 9), loops.STEPS * EPOCHS // loops.EPOCHS)
+    report(f"{EPOCHS} epochs of digits in a kernel", interleaved(cases, 3), loops.STEPS * EPOCHS // loops.EPOCHS)
     print(f"  the panel takes {statistics.median(shares[1:]):.1%} of the time while it runs")
     print(f"  opening it and the last picture take {statistics.median(ends[1:]) * 1000:.0f} ms in all")
     print(f"  {max(rates[1:]):.0f} messages a second; {max(sizes) / 1000:.0f} KB of saved output")

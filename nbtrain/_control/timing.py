@@ -15,7 +15,7 @@ class Task:
     name: TaskName
     total: int | None = None  # batches or steps
     begun: int = 0  # how many of them; the last is under way
-    began: float = field(default_factory=time.monotonic)
+    began: float = field(default_factory=lambda: time.monotonic())
 
     @property
     def seconds(self) -> float:

@@ -80,6 +80,10 @@ def _fill(ax: Any, pane: Pane, readout: Readout, branches: list[tuple[str, str, 
     if pane.kind in ("rate", "gradient") and len(pane.curves) > 1:
         ax.legend(loc="upper right", fontsize=8, **_TIGHT)
     _fit(ax, [values[np.isfinite(values)] for values in shown], pane.kind)
+    if ax.get_yscale() == "linear":  # a line up to an evaluation that has blown up would date the trouble too early
+        low, high = ax.get_ylim()
+        for line in (line for line in ax.lines if line.get_marker() == "o" or line.get_linestyle() == ":"):
+            line.set_ydata(np.where(line.get_ydata() > low + 5 * (high - low), np.nan, line.get_ydata()))
     plain_numbers(ax)
 
 

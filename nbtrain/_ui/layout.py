@@ -68,15 +68,17 @@ def _by_group(name: str, recorded: Collection[str], style: Any) -> list[Curve]:
 
 
 def marks_of(history: History) -> list[Mark]:
-    marks = []
+    marks, edits = [], dict[int, dict[str, Any]]()
     for event in history.events[-_MOST_EVENTS:]:
-        if event.kind in ("set", "skip"):
-            marks.append(Mark(event.step, "edit", describe(event.detail) if event.kind == "set" else "skipped a batch"))
+        if event.kind == "set":  # of several values at one step, only the last was trained with
+            edits.setdefault(event.step, {}).update(event.detail)
+        elif event.kind == "skip":
+            marks.append(Mark(event.step, "edit", "skipped a batch"))
         elif event.kind == "save":
             marks.append(Mark(event.step, "save", "saved"))
         elif event.kind in ("pause", "stop", "interrupt"):
             marks.append(Mark(event.step, "pause", ": ".join(filter(None, [event.kind, event.detail.get("reason")]))))
-    return marks
+    return sorted([*marks, *(Mark(step, "edit", describe(values)) for step, values in edits.items())])
 
 
 def describe(values: dict[str, Any]) -> str:
@@ -107,8 +109,8 @@ def common_length(one: np.ndarray, other: np.ndarray) -> int:
 
 
 def branch_name(index: int, branch: History, present: History) -> str:
-    """Its place in `trainer.branches`, and the last edit that sets it apart or else where it ends."""
-    ours = {(event.step, repr(event.detail)) for event in present.events[-_MOST_EVENTS:]}
-    edits = [e for e in branch.events[-_MOST_EVENTS:] if e.kind == "set" and (e.step, repr(e.detail)) not in ours]
+    """Its place in `trainer.branches`, and its last edit since it left the present line, or else where it ends."""
+    parting = parting_step(branch, present)
+    edits = [event for event in branch.events[-_MOST_EVENTS:] if event.kind == "set" and event.step >= parting]
     end = max(branch.steps("train/loss")[-1:] or [0])
     return f"branch {index}: {describe(edits[-1].detail) if edits else f'to step {end:,}'}"

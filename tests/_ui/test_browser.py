@@ -42,13 +42,12 @@ def use_every_control(lab):
     lab.wait_for("Evaluated at step", "text")
     lab.click("save")
     lab.wait_for(f"saved checkpoint_{lab.step()}")
-    for switch in lab.page.locator(".nbtrain-switch input").all():
-        before = lab.part("curves").get_attribute("src")
-        switch.check()
-        wait_until(lambda before=before: lab.part("curves").get_attribute("src") != before)
-    for tab in ("Layers", "Curves"):
+    lab.choose("gradient norm")
+    lab.wait_for("gradient norm", "heading")
+    assert re.search(r"step [\d,]+ · epoch [\d.]+\s+loss\s+train [\d.]+", lab.hover(0.5))
+    for tab, has_chart in (("Layers", False), ("Curves", True)):
         lab.part("tabs").get_by_text(tab).click()
-        assert lab.visible_pictures() == (1 if tab == "Layers" else 2)
+        assert (lab.visible_pictures(), lab.part("chart").is_visible()) == (1, has_chart)
     lab.type_into("timeline", 7)
     lab.click("rewind")
     lab.wait_for(re.compile(r"step 7\b"))
@@ -131,7 +130,56 @@ def test_the_controls_come_back_after_a_reload_in_mid_run(lab):
     lab.wait_for("Paused")
     lab.click("stop")
     lab.wait_for("Interrupted")
-    assert lab.visible_pictures() == 2
+    lab.wait_for("To keep the final one, run trainer.plot()")
+    assert lab.visible_pictures() == 1 and "loss" in lab.hover(0.5)
+
+
+SLOW_STEP = """
+import os, time
+from support import *
+def hold(trainer):
+    open("held", "w").close()
+    while not os.path.exists("go"):
+        time.sleep(0.01)
+trainer = make(train=data(400), display="auto", callbacks=at_step(3000, hold, "on_train_step_start"))
+trainer.fit(steps=3100)
+"""
+
+
+def held_and_saved(notebook, name):
+    notebook.open(name, [SLOW_STEP])
+    notebook.run(0)
+    wait_until((notebook.folder / "held").exists)
+    notebook.wait_for("step 3,000")
+    notebook.save()
+
+
+def test_a_reload_in_a_long_step_and_the_notebook_without_a_kernel(lab):
+    held_and_saved(lab, "long.ipynb")
+    lab.page.reload()
+    lab.click("pause")
+    lab.wait_for("Pausing")
+    assert re.match(r"step 1,[45]\d\d", lab.hover(0.5))
+    (lab.folder / "go").touch()
+    lab.click("play")
+    lab.wait_for("Finished")
+    lab.save()
+    lab.shut_down_kernel()
+    nbformat.write(nbformat.read(lab.folder / "long.ipynb", 4), lab.folder / "copy.ipynb")
+    lab.open("copy.ipynb")
+    wait_until(lambda: lab.visible_pictures() == 1)
+
+
+def test_a_tab_that_was_closed_shows_how_the_run_ended(lab):
+    held_and_saved(lab, "closed.ipynb")
+    lab.page.goto("about:blank")
+    (lab.folder / "go").touch()
+    wait_until(lambda: list(lab.folder.glob("runs/*/checkpoint_3100*")))
+    lab.open("closed.ipynb")
+    lab.wait_for("Finished")
+    lab.wait_for("eval", "scores")
+    wait_until(lambda: lab.visible_pictures() + lab.page.locator(".nbtrain-chart:visible").count() == 1)
+    assert "model not found" not in lab.page.locator(".jp-OutputArea").first.inner_text()
 
 
 def test_diverge_rewind_lower_the_rate_and_recover(lab):
@@ -145,11 +193,10 @@ trainer.fit(10)"""
     lab.open("diverged.ipynb", [build, "print('recovered', trainer.last.loss < 1e-3, len(trainer.branches))"])
     lab.run(0)
     lab.wait_for("Rewind and lower the rate, or skip the batch")
-    lab.click("skip_batch")
-    lab.part("skip_batch").wait_for(state="hidden")
-    lab.type_into("timeline", 25)
+    lab.part("failed").wait_for()
     lab.click("rewind")
-    lab.wait_for(re.compile(r"step 25\b"))
+    lab.wait_for(re.compile(r"step 29\b"))
+    lab.part("skip_batch").wait_for(state="hidden")
     lab.type_into("lr", 0.1)
     lab.click("play")
     lab.wait_for("Finished")
@@ -165,5 +212,58 @@ def test_every_control_on_colabs_versions(tmp_path):
         notebook.press_stop()
         notebook.wait_for_output("TrainingInterrupted: Interrupted at step")
         notebook.wait_idle()
+        assert notebook.visible_pictures() == 1  # the preview; the picture for a saved notebook is hidden
         notebook.run(1)
         notebook.wait_for_output("edits [{'lr': 0.002}, {'dropout': 0.5}] interrupted")
+
+
+def test_a_front_end_without_anywidget_shows_the_curves_as_a_picture(tmp_path):
+    with serving(tmp_path, disabled="anywidget") as lab:
+        lab.open("plain.ipynb", [BUILD + "trainer.fit(10**6)"])
+        lab.run(0)
+        lab.wait_for("best loss")
+        lab.click("pause")
+        lab.wait_for("Paused")
+        for switch in lab.page.locator(".nbtrain-switch input").all():
+            before = lab.part("curves").get_attribute("src")
+            switch.check()
+            wait_until(lambda before=before: lab.part("curves").get_attribute("src") != before)
+        assert lab.visible_pictures() == 2 and lab.part("curves").evaluate("image => image.naturalWidth") > 500
+        assert "error" not in lab.page.locator(".jp-OutputArea").first.inner_text().lower()
+
+
+MARIMO = """
+import marimo
+app = marimo.App()
+
+@app.cell
+def _():
+    from support import data, make
+    from nbtrain.callbacks import LayerStats
+    trainer = make(train=data(400), display="auto", metrics=["accuracy"], callbacks=LayerStats())
+    trainer.start(10**6)
+    return (trainer,)
+"""
+
+
+def test_the_same_panel_in_marimo(tmp_path):
+    (tmp_path / "app.py").write_text(MARIMO)
+    with serving(tmp_path, "marimo", side_python("marimo")) as notebook:
+        notebook.open("app.py")
+        notebook.wait_for("best loss")
+        notebook.type_into("lr", 0.002)
+        notebook.wait_for("0.002", "lr-value")
+        notebook.click("pause")
+        notebook.wait_for("Paused")
+        step = notebook.step()
+        notebook.click("step")
+        wait_until(lambda: notebook.step() == step + 1)
+        assert "accuracy" in notebook.hover(0.5)
+        notebook.page.mouse.click(*notebook.place_in_pane(0.2))
+        notebook.click("rewind")
+        notebook.wait_for("branch 0", "branch")
+        assert notebook.step() < step / 2
+        notebook.part("tabs").get_by_text("Layers").click()
+        notebook.part("picture").wait_for()
+        notebook.click("play")
+        notebook.wait_for("Running")

@@ -1,53 +1,11 @@
 """The panel, the stop button and background runs, in real kernels of ipykernel 7 and 6, and on Colab's versions."""
 
 import json
-import sys
 import time
 
 import pytest
 
-from support import side_python
-from support.kernel import WIDGET, Kernel
-
-SET_UP = """
-import gc, os, signal, sys, time, weakref
-import torch
-from support import *
-from support.loaders import Pids
-from nbtrain.callbacks import *
-def shown(**options):
-    return make(display="auto", **options)
-FOREVER = 10**6
-"""
-
-
-@pytest.fixture(
-    scope="module",
-    params=["installed", *(pytest.param(side, marks=pytest.mark.slow) for side in ("ipykernel6", "colab"))],
-)
-def started(request, tmp_path_factory):
-    python = sys.executable if request.param == "installed" else side_python(request.param)
-    kernel = Kernel(tmp_path_factory.mktemp("kernel"), python)
-    try:
-        kernel.run(SET_UP)
-        yield kernel
-    finally:
-        kernel.close()
-
-
-@pytest.fixture
-def kernel(started, tmp_path):
-    started.run(f"os.chdir({str(tmp_path)!r})")
-    yield started
-    started.manager.interrupt_kernel()
-    started.finish(started.send("pass"))
-    started.run("trainer = None; sys.last_traceback = sys.last_value = sys.last_exc = None; gc.collect();")
-    started.wait(lambda: not started.widgets)
-    started.messages.clear()
-
-
-def step_shown(kernel):
-    return int(kernel.state("status")["value"].split("step ")[1].split()[0].replace(",", ""))
+from support.kernel import WIDGET
 
 
 def test_the_stop_button_saves_cancels_the_queue_and_the_run_goes_on(kernel):
@@ -69,11 +27,11 @@ def test_the_buttons_work_during_a_call_and_queued_cells_wait(kernel):
     fit, later = kernel.send("order.append(trainer.fit(FOREVER).status)"), kernel.send("order.append('later')")
     kernel.click("pause")
     kernel.wait_for_text("Paused")
-    step = step_shown(kernel)
+    step = kernel.step()
     kernel.click("step")
-    kernel.wait(lambda: step_shown(kernel) == step + 1)
+    kernel.wait(lambda: kernel.step() == step + 1)
     kernel.click("epoch")
-    kernel.wait(lambda: step_shown(kernel) == (step + 1) // 5 * 5 + 5 and "Paused" in kernel.state("status")["value"])
+    kernel.wait(lambda: kernel.step() == (step + 1) // 5 * 5 + 5 and "Paused" in kernel.state("status")["value"])
     kernel.click("eval")
     kernel.wait_for_text("Evaluated at step", "text")
     kernel.click("save")
@@ -121,7 +79,7 @@ def test_a_finished_fit_leaves_a_picture_and_a_summary_and_prints_stay(kernel):
 
 def test_run_epoch_in_a_loop_gives_one_panel_that_takes_clicks(kernel):
     cell = kernel.send("trainer = shown()\nfor _ in range(FOREVER): trainer.run_epoch()")
-    kernel.wait(lambda: "step" in kernel.state("status").get("value", "") and step_shown(kernel) > 20)
+    kernel.wait(lambda: "step" in kernel.state("status").get("value", "") and kernel.step() > 20)
     kernel.click("stop")
     assert kernel.finish(cell) == "error"
     assert len(kernel.outputs(cell)) == 2
@@ -134,7 +92,7 @@ def test_a_background_run_shows_whole_steps_and_ends_at_the_stop_button(kernel):
         steps, tracked = kernel.value("trainer.total_steps_done, int(trainer.model[1].num_batches_tracked)")
         assert steps == tracked
         seen.add(steps)
-    kernel.wait(lambda: step_shown(kernel) > max(seen) + 50)
+    kernel.wait(lambda: kernel.step() > max(seen) + 50)
     kernel.manager.interrupt_kernel()
     kernel.wait_for_text("Saved runs/", "text")
     assert kernel.value("trainer.status") == "interrupted"
@@ -168,7 +126,7 @@ def test_an_idle_panel_steps_and_two_panels_agree(kernel):
     kernel.click("epoch")
     kernel.wait_for_text("Finished</b> · epoch 1 · step 5")
     kernel.run("trainer.step(2); trainer.set(lr=0.5)")
-    kernel.wait(lambda: kernel.state("lr")["value"] == 0.5 and step_shown(kernel) == 7)
+    kernel.wait(lambda: kernel.state("lr")["value"] == 0.5 and kernel.step() == 7)
     assert kernel.value("[event.detail for event in trainer.history.events]") == [{"<k> & $k$": 3}, {"lr": 0.5}]
 
 
@@ -251,7 +209,7 @@ with mock.patch.object(get_ipython().kernel, "shell_handlers", {}):
     trainer = shown(callbacks=PauseAt(step=2))
     print(trainer.fit(FOREVER).status)
     trainer.fit()""")
-    kernel.wait(lambda: "cannot pass on clicks" in kernel.state("status").get("value", "") and step_shown(kernel) > 2)
+    kernel.wait(lambda: "cannot pass on clicks" in kernel.state("status").get("value", "") and kernel.step() > 2)
     assert kernel.state("pause")["disabled"]
     kernel.manager.interrupt_kernel()
     assert kernel.finish(cell) == "error"
@@ -292,14 +250,14 @@ handlers = lambda: [signal.getsignal(number) for number in signal.valid_signals(
     )
     kernel.click("pause")
     kernel.wait_for_text("Paused")
-    step = step_shown(kernel)
+    step = kernel.step()
     kernel.slide("lr", 0.125)
     kernel.click("step")
-    kernel.wait(lambda: step_shown(kernel) == step + 1)
+    kernel.wait(lambda: kernel.step() == step + 1)
     kernel.click("save")
     kernel.wait_for_text(f"saved checkpoint_{step + 1}.")
     kernel.click("play")
-    kernel.wait(lambda: step_shown(kernel) > step + 5 and kernel.state("picture").get("value"))
+    kernel.wait(lambda: kernel.step() > step + 5 and kernel.state("picture").get("value"))
     kernel.manager.interrupt_kernel()
     assert kernel.finish(cell) == "ok"
     assert "image/png" in kernel.outputs(cell)[0]

@@ -1,10 +1,13 @@
+import itertools
 import math
 
 import numpy as np
 import pytest
+from torch import nn
 
+from nbtrain import NonFiniteError
 from nbtrain._ui.thinning import smoothed, thinned
-from support import make, straight
+from support import data, make, straight
 
 
 def test_a_one_step_spike_survives_thinning():
@@ -36,3 +39,32 @@ def test_branches_are_drawn_and_an_untrained_run_plots():
     ax = trainer.plot().axes[0]
     assert trainer.branches[0].history["eval/loss"] in [list(line.get_ydata()) for line in ax.lines]
     assert ax.get_xlim()[1] >= 10
+
+
+def boxes(figure):
+    figure.canvas.draw()
+    texts = [text for ax in figure.axes for text in (ax._left_title, *ax.texts, ax.yaxis.offsetText) if text.get_text()]
+    return [artist.get_window_extent() for artist in (*texts, *figure.legends)]
+
+
+def test_nothing_prints_over_a_title_and_every_metric_has_both_curves():
+    names = ["log_loss", *(f"a_metric_with_a_long_name_{n}" for n in range(7))]
+    trainer = straight(10, metrics=dict.fromkeys(names, lambda outputs, y: outputs.mean() * 1e35))
+    figure = trainer.plot(rates=True)
+    assert not any(one.overlaps(other) for one, other in itertools.combinations(boxes(figure), 2))
+    for ax, name in zip(figure.axes[1:], names, strict=False):
+        assert ax.get_title("left") == name and not ax.yaxis.offsetText.get_text()
+        assert trainer.history[f"eval/{name}"] in [list(line.get_ydata()) for line in ax.lines]
+    assert all(label.get_window_extent().x0 >= 0 for ax in figure.axes for label in ax.get_yticklabels())
+
+
+def test_a_blow_up_leaves_the_axes_and_its_height_is_written():
+    x = data(400)[0]
+    trainer = make(nn.Linear(4, 4), (x, x), (x, x), loss=nn.MSELoss(), optimizer="sgd")
+    trainer.step(90)
+    trainer.set(lr=10)
+    with pytest.raises(NonFiniteError):
+        trainer.fit(9)
+    ax = trainer.plot().axes[0]
+    assert ax.get_ylim()[1] < 10 and ax.texts[0].get_text().startswith("↑") and "e+3" in ax.texts[0].get_text()
+    assert ax.get_xlim()[1] < 1.1 * trainer.total_steps_done

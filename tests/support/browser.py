@@ -1,4 +1,4 @@
-"""A real JupyterLab, Notebook 7 or Notebook 6 on loopback, driven in Chromium."""
+"""A real JupyterLab, Notebook 7, Notebook 6 or marimo on loopback, driven in Chromium."""
 
 import contextlib
 import json
@@ -20,7 +20,8 @@ NOTEBOOK = "window.jupyterapp.shell.currentWidget"
 
 
 @contextlib.contextmanager
-def serving(folder, app="jupyterlab", python=sys.executable):
+def serving(folder, app="jupyterlab", python=sys.executable, disabled=None):
+    """`disabled`: an extension that JupyterLab is to do without."""
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     if chromium is None:
         pytest.skip("No chromium is on PATH")
@@ -30,12 +31,15 @@ def serving(folder, app="jupyterlab", python=sys.executable):
         probe.bind(("127.0.0.1", 0))
         port, token = probe.getsockname()[1], secrets.token_hex(16)
     private = ["JUPYTER_CONFIG_DIR", "JUPYTER_DATA_DIR", "JUPYTER_RUNTIME_DIR", "IPYTHONDIR"]
-    private += ["JUPYTERLAB_SETTINGS_DIR", "JUPYTERLAB_WORKSPACES_DIR"]
+    private += ["JUPYTERLAB_SETTINGS_DIR", "JUPYTERLAB_WORKSPACES_DIR", "XDG_CONFIG_HOME", "XDG_STATE_HOME"]
     env = environment(**{name: str(folder / ".jupyter" / name) for name in private})
     env["PATH"] = f"{Path(python).parent}:{env['PATH']}"
     settings = Path(env["JUPYTERLAB_SETTINGS_DIR"], "@jupyterlab/apputils-extension")
     settings.mkdir(parents=True)
     (settings / "notification.jupyterlab-settings").write_text(json.dumps({"fetchNews": "false"}))
+    if disabled:
+        (config := Path(env["JUPYTER_CONFIG_DIR"], "labconfig")).mkdir(parents=True)
+        (config / "page_config.json").write_text(json.dumps({"disabledExtensions": {disabled: True}}))
     options = {
         "ServerApp.ip": "127.0.0.1",
         "ServerApp.port": port,
@@ -56,9 +60,16 @@ def serving(folder, app="jupyterlab", python=sys.executable):
         "--allow-root",
         *(f"--{k}={v}" for k, v in options.items()),
     ]
+    route = "doc/tree" if app == "jupyterlab" else "notebooks"
+    address = f"http://127.0.0.1:{port}/{route}/{{}}?token={token}"
+    if app == "marimo":
+        (folder / ".marimo.toml").write_text("[runtime]\nauto_instantiate = true\n")
+        command = [python, "-m", app, "-y", "edit", "--headless", "--skip-update-check", "--host=127.0.0.1"]
+        command += [f"--port={port}", f"--token-password={token}", folder]
+        address = f"http://127.0.0.1:{port}/?file={{}}&access_token={token}"
     with (
         open(folder / ".jupyter/log", "w") as log,
-        subprocess.Popen(command, env=env, stdout=log, stderr=log) as server,
+        subprocess.Popen(command, env=env, cwd=folder, stdout=log, stderr=log) as server,
     ):
         try:
             wait_until(lambda: _listens(port))
@@ -67,10 +78,7 @@ def serving(folder, app="jupyterlab", python=sys.executable):
                 page = browser.new_page(viewport={"width": 1100, "height": 1300})
                 page.set_default_timeout(PATIENCE * 1000)
                 page.on("dialog", lambda dialog: dialog.accept())
-                route = "doc/tree" if app == "jupyterlab" else "notebooks"
-                yield (ClassicNotebook if app == "classic" else Notebook)(
-                    page, folder, f"http://127.0.0.1:{port}/{route}/{{}}?token={token}"
-                )
+                yield {"classic": ClassicNotebook, "marimo": Marimo}.get(app, Notebook)(page, folder, address)
         finally:
             server.terminate()  # it shuts its kernels down
 
@@ -175,6 +183,9 @@ class ClassicNotebook(Notebook):
     def run(self, index):
         self.page.evaluate("i => Jupyter.notebook.execute_cells([i])", index)
 
+    def shut_down_kernel(self):
+        self.page.evaluate("() => new Promise(done => Jupyter.notebook.session.delete(done))")
+
     def press_stop(self):
         self.page.evaluate("() => Jupyter.notebook.kernel.interrupt()")
 
@@ -183,3 +194,8 @@ class ClassicNotebook(Notebook):
 
     def visible_pictures(self):
         return self.page.locator(".output_area img:visible").count()
+
+
+class Marimo(Notebook):
+    def wait_idle(self):
+        pass

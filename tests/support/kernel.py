@@ -85,12 +85,21 @@ class Kernel:
     def state(self, css):
         return self.widgets[self.find(css)[-1]] if self.find(css) else {}
 
+    def step(self):
+        return int(self.state("status")["value"].split("step ")[1].split()[0].split("<")[0].replace(",", ""))
+
     def wait_for_text(self, text, css="status"):
         self.wait(lambda: text in self.state(css).get("value", ""))
 
     def click(self, css):
         self.wait(lambda: self.state(css).get("disabled") is False)
         self._comm(self.find(css)[-1], {"method": "custom", "content": {"event": "click"}})
+
+    def show_chart(self):
+        """Answer for the newest panel's chart, as a page that can draw it does."""
+        charts = self.wait(lambda: [name for name, state in self.widgets.items() if "_esm" in state])
+        for kind in ("loaded", "shown"):
+            self._comm(charts[-1], {"method": "custom", "content": {"kind": kind, "value": "a page"}})
 
     def type_into(self, css, text):
         self.slide(f"{css}-field", text)
@@ -100,9 +109,10 @@ class Kernel:
 
     def wait(self, condition, seconds=PATIENCE):
         deadline = time.monotonic() + seconds
-        while not condition():
+        while not (result := condition()):
             assert time.monotonic() < deadline, self._report()
             self.pump()
+        return result
 
     def pump(self, seconds=0.005):
         try:

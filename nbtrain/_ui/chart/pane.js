@@ -86,23 +86,25 @@ export class Pane {
         const main = isSmoothed ? series.smoothed(buckets, options.smoothing) : points;
         if (line.id) {
           const dashes = style === "points" ? "2 3" : null;
-          curves.push({ points: main, colour: line.colour, width: 1.3, dashes, sets: true });
+          curves.push({ points: main, colour: line.colour, width: 1.3, dashes, sets: true, style });
           continue;
         }
         if (isSmoothed) curves.push({ points, colour, width: 0.8, opacity: 0.3, sets: true, pull: 0 });
         const hasDots = points.length <= (style === "points" ? this.width / 7 : this.width / 12);
         const pull = isSmoothed ? undefined : style === "points" ? 6 : 0;
-        curves.push({ points: main, colour, width: 1.7, hasDots, sets: !isSmoothed, pull });
+        curves.push({ points: main, colour, width: 1.7, hasDots, sets: !isSmoothed, pull, style });
       }
     }
     return curves;
   }
 
-  #line({ points, colour, width, opacity = 1, dashes = null, hasDots }) {
+  #line({ points, colour, width, opacity = 1, dashes = null, hasDots, style }) {
     let [d, isDown] = ["", false];
     const dots = [];
     for (const [step, value] of points) {
-      const [x, y] = [this.x(step), this.y(value)];
+      // A line up to an evaluation that has blown up would put the trouble at the evaluation before.
+      const isFarOut = style === "points" && Math.abs(this.scale.share(value)) > 5;
+      const [x, y] = [this.x(step), isFarOut ? NaN : this.y(value)];
       if (Number.isFinite(y)) d += `${isDown ? "L" : "M"}${x.toFixed(1)} ${y.toFixed(1)}`;
       isDown = Number.isFinite(y);
       if (isDown && hasDots) dots.push(shape("circle", { cx: x, cy: y, r: 2.3, fill: colour }));

@@ -1,0 +1,49 @@
+"""Real kernels of ipykernel 7 and 6, and on Colab's versions."""
+
+import sys
+
+import pytest
+
+from support import side_python
+from support.kernel import Kernel
+
+SET_UP = """
+import gc, os, signal, sys, time, weakref
+import torch
+from support import *
+from support.loaders import Pids
+from nbtrain.callbacks import *
+def shown(**options):
+    return make(display="auto", **options)
+FOREVER = 10**6
+def gate(name):
+    "Stands for slow work, until the test makes this file."
+    open(f"at-{name}", "w").close()
+    while not os.path.exists(name):
+        time.sleep(0.01)
+"""
+
+
+@pytest.fixture(
+    scope="module",
+    params=["installed", *(pytest.param(side, marks=pytest.mark.slow) for side in ("ipykernel6", "colab"))],
+)
+def started(request, tmp_path_factory):
+    python = sys.executable if request.param == "installed" else side_python(request.param)
+    kernel = Kernel(tmp_path_factory.mktemp("kernel"), python)
+    try:
+        kernel.run(SET_UP)
+        yield kernel
+    finally:
+        kernel.close()
+
+
+@pytest.fixture
+def kernel(started, tmp_path):
+    started.run(f"os.chdir({str(tmp_path)!r})")
+    yield started
+    started.manager.interrupt_kernel()
+    started.finish(started.send("pass"))
+    started.run("trainer = None; sys.last_traceback = sys.last_value = sys.last_exc = None; gc.collect();")
+    started.wait(lambda: not started.widgets)
+    started.messages.clear()
