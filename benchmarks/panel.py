@@ -19,10 +19,12 @@ import sys, time, torch
 sys.path.insert(0, {str(ROOT)!r})
 from benchmarks import limits, loops
 from nbtrain._ui.display import Display
+from nbtrain._ui.panel.panel import Panel
 torch.set_num_threads(1)
 spent = []
 for name in ("begin", "poll", "end", "_end_cell"):
     setattr(Display, name, limits.timed(getattr(Display, name), spent))
+Panel._keep_still = limits.timed(Panel._keep_still, stills := [])
 """
 
 
@@ -48,7 +50,7 @@ def throughput(kernel: Any) -> None:
     shares, ends, rates, sizes = [], [], [], []
 
     def cell(build: str) -> Job:
-        kernel.run(f"job = {build}; spent.clear()")
+        kernel.run(f"job = {build}; spent.clear(); stills.clear()")
 
         def job() -> Any:
             request = kernel.send("job();")
@@ -69,7 +71,7 @@ def throughput(kernel: Any) -> None:
             seconds = time.perf_counter() - began
             rates.append(len(kernel.messages) / seconds)
             sizes.append(len(json.dumps(kernel.outputs(request))))
-            running, fixed = kernel.value("sum(spent[1:-2]), spent[0] + sum(spent[-2:])")
+            running, fixed = kernel.value("sum(spent[1:-2]) - stills[0], spent[0] + stills[0] + sum(spent[-2:])")
             shares.append(running / (seconds - fixed))
             ends.append(fixed)
 
@@ -82,7 +84,7 @@ def throughput(kernel: Any) -> None:
     }
     report(f"{EPOCHS} epochs of digits in a kernel", interleaved(cases, 3), loops.STEPS * EPOCHS // loops.EPOCHS)
     print(f"  the panel takes {statistics.median(shares[1:]):.1%} of the time while it runs")
-    print(f"  opening it and the last picture take {statistics.median(ends[1:]) * 1000:.0f} ms in all")
+    print(f"  opening it and the first and last pictures take {statistics.median(ends[1:]) * 1000:.0f} ms in all")
     print(f"  {max(rates[1:]):.0f} messages a second; {max(sizes) / 1000:.0f} KB of saved output")
 
 

@@ -23,6 +23,7 @@ def main() -> None:
         lab.click("save")
         while lab.step() < 1500:
             lab.page.wait_for_timeout(50)
+        lab.hover(0.6)
         lab.page.locator(".jp-Cell").first.screenshot(path=Path(__file__).parents[1] / "docs/panel.png")
 
 

@@ -136,11 +136,13 @@ class _Tap:
             self._drain(lambda message: message.is_for_panels)
 
     def _drain(self, is_wanted: Callable[[_Message], bool]) -> None:
-        if (self._original is None and not self._queue) or not self._draining.acquire(blocking=False):
+        # ipykernel 6 has no thread that reads the socket.
+        must_read = self._original is not None and getattr(self._kernel, "shell_channel_thread", None) is None
+        if not (must_read or self._queue) or not self._draining.acquire(blocking=False):
             return
         try:
-            if self._original is not None and getattr(self._kernel, "shell_channel_thread", None) is None:
-                self._kernel.shell_stream.flush()  # ipykernel 6 has no thread that reads the socket
+            if must_read:
+                self._kernel.shell_stream.flush()
             while message := next(filter(is_wanted, tuple(self._queue)), None):
                 self._queue.remove(message)
                 self._handle(message.identities, message.parts)

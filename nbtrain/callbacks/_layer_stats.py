@@ -85,8 +85,10 @@ class LayerStats(Preview):
         regular = [layer for layer in layers if layer not in flags]
         chosen = [*flags, *regular[:: math.ceil(len(regular) / _SHOWN) or 1]][:_SHOWN]
         titles = {"std": "activation spread", "grad_norm": "gradient norm", "dead": "share of dead units"}
+        if layers and not any("dead" in kinds for kinds in layers.values()):
+            del titles["dead"]
         lines = {}
-        for ax, (kind, title) in zip(figure.subplots(1, 3), titles.items(), strict=True):
+        for ax, (kind, title) in zip(figure.subplots(1, len(titles)), titles.items(), strict=True):
             ax.set(title=title, xlabel="step")
             ax.locator_params("x", integer=True, nbins=4, min_n_ticks=1)
             for number, layer in enumerate(layer for layer in layers if layer in chosen):
@@ -105,12 +107,9 @@ class LayerStats(Preview):
         if not lines:
             figure.suptitle("No step has been measured yet")
         else:
-            figure.legend(
-                list(lines.values()),
-                list(lines),
-                loc="outside lower center",
-                ncols=min(len(lines), max(1, 75 // (max(map(len, lines)) + 6))),
-            )
+            columns = min(len(lines), max(1, 130 // (max(map(len, lines)) + 8)))
+            figure.set_figheight(figure.get_figheight() + 0.18 * math.ceil(len(lines) / columns))
+            figure.legend(list(lines.values()), list(lines), loc="outside lower center", ncols=columns, fontsize=8)
 
 
 def _leaves(model: nn.Module) -> list[tuple[str, nn.Module]]:

@@ -1,12 +1,15 @@
 import itertools
 import math
+from collections import OrderedDict
 
 import numpy as np
 import pytest
 from torch import nn
 
 from nbtrain import NonFiniteError
+from nbtrain._ui import figures
 from nbtrain._ui.thinning import smoothed, thinned
+from nbtrain.callbacks import LayerStats
 from support import data, make, straight
 
 
@@ -68,3 +71,14 @@ def test_a_blow_up_leaves_the_axes_and_its_height_is_written():
     ax = trainer.plot().axes[0]
     assert ax.get_ylim()[1] < 10 and ax.texts[0].get_text().startswith("↑") and "e+3" in ax.texts[0].get_text()
     assert ax.get_xlim()[1] < 1.1 * trainer.total_steps_done
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_layers_picture_tells_twelve_long_names_apart_after_one_step():
+    layers = {f"a_layer_with_a_name_as_long_as_in_a_transformer_{n}": nn.Linear(4, 4) for n in range(12)}
+    trainer, drawn = make(nn.Sequential(OrderedDict(layers)), callbacks=(stats := LayerStats())), []
+    trainer.step()
+    figures.rendered(lambda ax: (drawn.append(ax.figure), stats._draw(trainer, ax))[1], wide=True)
+    (figure,) = drawn
+    assert len({(line.get_color(), line.get_marker()) for line in figure.axes[0].lines}) == 12
+    assert not any(figure.legends[0].get_window_extent().overlaps(ax.get_tightbbox()) for ax in figure.axes)

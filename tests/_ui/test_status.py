@@ -191,3 +191,15 @@ def test_the_time_left_counts_evaluations():
         trainer.fit(3)
     assert said[2] == "at least 32 s left"  # 13 steps, and no evaluation has been timed
     assert said[7] == "1 min 0 s left"  # 8 steps and 2 evaluations
+
+
+def test_previews_are_drawn_in_a_run_of_long_steps(kernel):
+    cell = kernel.send(
+        "trainer = shown(callbacks=[Preview(lambda t: t.model[0].weight, 1), "
+        "{'on_train_step_start': lambda t: time.sleep(0.37)}], valid=None); trainer.fit(FOREVER)"
+    )
+    seen = set()
+    kernel.wait(lambda: seen.add(kernel.state("picture").get("value")) or len(seen) > 3)
+    assert kernel.step() < 15
+    kernel.click("stop")
+    kernel.finish(cell)

@@ -27,7 +27,7 @@ _RELOADED = (
 _SHORTEST_GAP, _LONGEST_GAP = 0.25, 1.0  # seconds between two refreshes of the words and the chart
 # The shares of the time that go into: the words and the chart; the picture for a saved notebook; the curves where
 # there is no chart; and the user's previews.
-_WORDS, _STILL, _CURVES, _PREVIEWS = 0.004, 0.002, 0.04, 0.1
+_WORDS, _STILL, _CURVES, _PREVIEWS = 0.004, 0.001, 0.04, 0.1
 _FIRST_PICTURE = 0.3  # seconds, in which a page can say that it has the chart
 
 Draw = Callable[[], Image.Image]
@@ -51,7 +51,8 @@ class Panel:
         self._pace, self._reloads = Pace(readout), kernel.tap.reloads
         self._images: dict[str, Image.Image] = {}  # the curves are under ""
         self._drawn: object = None
-        self._due = dict.fromkeys(("curves", "previews", "still"), time.monotonic() + _FIRST_PICTURE) | {"words": 0.0}
+        self._due = dict.fromkeys(("curves", "previews", "still"), time.monotonic() + _FIRST_PICTURE)
+        self._due |= {"words": 0.0, "pictures": 0.0}
         self._still, self._is_still_old = "", False
 
     def _place(self, controls: Controls) -> tuple[Any, Any]:
@@ -91,9 +92,14 @@ class Panel:
 
     def refresh(self, *, now: bool = False, pictures: bool = True) -> None:
         """On the main thread: the words and, as far as their shares of the time allow, the pictures."""
-        if (readout := self.refresh_words(now=now)) is None or not pictures or _is_away(readout):
+        readout, clock = self.refresh_words(now=now), time.monotonic()
+        if not pictures or self.is_closed or (readout is None and clock < self._due["pictures"]):
             return
-        clock, is_held = time.monotonic(), readout.in_call and is_at_rest(readout)
+        # In a run of long steps the heartbeat has always just sent the words.
+        self._due["pictures"] = clock + _LONGEST_GAP
+        if (readout := readout or self._read()) is None or _is_away(readout):
+            return
+        is_held = readout.in_call and is_at_rest(readout)
         if is_held or clock >= self._due["previews"]:
             self._timed("previews", _PREVIEWS, lambda: self._draw_previews(readout, exactly=is_held))
         if "train/loss" not in readout.history and not is_held:
