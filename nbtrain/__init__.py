@@ -3,6 +3,8 @@
 from nbtrain import callbacks, data, datasets, io, optim, recipes
 from nbtrain._config import TrainerConfig, TrainingArgs
 from nbtrain._debug.comparing import compare
+from nbtrain._debug.findings import Finding
+from nbtrain._debug.inspection import Inspection
 from nbtrain._errors import (
     CheckpointError,
     ConfigError,
@@ -25,7 +27,9 @@ __all__ = [
     "CheckpointError",
     "ConfigError",
     "DatasetError",
+    "Finding",
     "History",
+    "Inspection",
     "NbtrainError",
     "NonFiniteError",
     "Recipe",

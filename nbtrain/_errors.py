@@ -34,7 +34,7 @@ class CheckpointError(NbtrainError):
 class NonFiniteError(NbtrainError, ArithmeticError):
     """A loss or gradient was NaN or infinite, so the update was not made.
 
-    `step` is the number of the step that failed and `batch` its batch.
+    `step` is the number of the step that failed and `batch` its batch. The message says where the value was born.
     """
 
     __module__ = "nbtrain"
@@ -43,6 +43,7 @@ class NonFiniteError(NbtrainError, ArithmeticError):
         super().__init__(message)
         self.step = step
         self.batch = batch
+        self._has_diverged = False
 
 
 class TrainingInterrupted(KeyboardInterrupt):

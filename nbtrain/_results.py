@@ -8,12 +8,26 @@ from typing import Any, Literal
 
 Status = Literal["finished", "paused", "stopped", "interrupted"]
 Layers = dict[str, dict[str, float]]
-_COLUMNS = ("weight_norm", "grad_norm", "update_norm")
+_COLUMNS = {
+    "activation_mean": "activation mean",
+    "activation_std": "activation spread",
+    "weight_norm": "weight norm",
+    "grad_norm": "gradient norm",
+    "update_norm": "update norm",
+}
 
 
 def scores(values: Mapping[str, float], between: str = " ") -> str:
     """Named numbers on one line."""
     return ", ".join(f"{name}{between}{value:.4g}" for name, value in values.items())
+
+
+def layers_as_html(layers: Layers) -> str:
+    columns = [name for name in _COLUMNS if "norm" in name or any(name in row for row in layers.values())]
+    rows = [[name, *(f"{row[c]:.3g}" if c in row else "-" for c in columns)] for name, row in layers.items()]
+    head = "".join(f"<th>{title}</th>" for title in ("layer", *map(_COLUMNS.get, columns)))
+    body = "".join(f"<tr>{''.join(f'<td>{html.escape(cell)}</td>' for cell in row)}</tr>" for row in rows)
+    return f"<table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
 
 
 @dataclass(repr=False, eq=False, slots=True)
@@ -42,17 +56,9 @@ class StepResult:
         """For each layer its "weight_norm", "grad_norm" and "update_norm". Only `step()` measures them."""
         return self._layers() if self._layers else {}
 
-    def _rows(self) -> list[list[str]]:
-        return [[name, *(f"{row[c]:.3g}" if c in row else "-" for c in _COLUMNS)] for name, row in self.layers.items()]
-
     def _repr_html_(self) -> str | None:
-        if not (rows := self._rows()):
-            return None
-        head = "".join(f"<th>{title}</th>" for title in ("layer", "weight norm", "gradient norm", "update norm"))
-        body = "".join(f"<tr>{''.join(f'<td>{html.escape(cell)}</td>' for cell in row)}</tr>" for row in rows)
-        return (
-            f"<code>{html.escape(repr(self))}</code><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>"
-        )
+        layers = self.layers
+        return f"<code>{html.escape(repr(self))}</code>{layers_as_html(layers)}" if layers else None
 
     def __repr__(self) -> str:
         values = {"loss": self.loss, **self.metrics, "lr": self.lr, "grad_norm": self.grad_norm}

@@ -24,8 +24,13 @@ from nbtrain._control.commands import Edit, End, Rewind, Save, SkipBatch
 from nbtrain._control.controller import Controller
 from nbtrain._control.goals import count, rewind_target
 from nbtrain._control.link import Link
+from nbtrain._debug.checks import check
+from nbtrain._debug.findings import Finding
+from nbtrain._debug.inspecting import Inspector
+from nbtrain._debug.inspection import Inspection
 from nbtrain._debug.range_test import RangeTest, range_test
-from nbtrain._debug.worst import Sample, worst
+from nbtrain._debug.samples import Decode, Sample, Samples
+from nbtrain._debug.worst import worst
 from nbtrain._errors import ConfigError
 from nbtrain._history import History
 from nbtrain._loop.dispatcher import Dispatcher
@@ -153,7 +158,8 @@ class Trainer:
         self._files = files = Files(Exporter(builder), builder.parts.hardware.ranks, notices)
         self._controller = controller = Controller(builder, loop, dispatcher, files, notices)
         self._display.link = Link(self, controller, builder, loop, files)
-        controller.driver.view = self._display
+        self._inspector = Inspector(builder, loop, controller.visits)
+        controller.driver.view, controller.inspect_for_view = self._display, self._inspector.report
         controller.saving.has_own_cadence = any(isinstance(listener, Checkpoint) for listener in listeners)
         weakref.finalize(self, self._display.close).atexit = False
         starting.start(
@@ -268,12 +274,38 @@ class Trainer:
         """Go to the end of one of `branches`, given as itself or by index. The present line becomes a branch."""
         self._controller.switch(branch)
 
-    def worst(self, k: int = 10, data: arguments.Data | None = None) -> list[Sample]:
-        """The `k` evaluation samples with the highest loss, each with `index`, `loss`, `input`, `output`, `target`."""
+    def check(self) -> list[Finding]:
+        """Look for mistakes in the model, the loss and the data, by a few seconds of experiments that are undone.
+
+        Call it before training or at any point in it. The result shows each finding with its evidence and remedy,
+        and says what could not be checked.
+        """
+        with self._controller.looking("check"):
+            return check(self._builder, self._loop, self._controller.visits, self._controller.before_batch)
+
+    def inspect(self, step: int | None = None, *, decode: Decode | None = None) -> Inspection:
+        """Make a step again under instruments: its samples' losses, its layers, and why it spiked or failed.
+
+        By default that is the step that failed, else the newest. The run is left as it is. `decode` is as in `worst`.
+
+        >>> trainer.inspect(412).samples[:3]
+        """
+        with self._controller.looking("inspect"):
+            self._inspector.take_decode(decode)
+            return self._inspector.inspect(None if step is None else count("step", step))
+
+    def worst(self, k: int = 10, data: arguments.Data | None = None, *, decode: Decode | None = None) -> list[Sample]:
+        """The `k` evaluation samples with the highest loss, each with `index`, `loss`, `input`, `output`, `target`.
+
+        A notebook shows them as images or as a table. `decode` turns a list of token ids into text for that, and is
+        kept for later calls and for the panel.
+
+        >>> trainer.worst(5, decode=tokenizer.decode)
+        """
         controller = self._controller
         with controller.between_steps(), self._loop.journal.holding():
-            source = controller.evaluation_source(data)
-            return worst(self._builder.parts, source, count("k", k), controller.before_batch)
+            source, decode = controller.evaluation_source(data), self._inspector.take_decode(decode)
+            return Samples(worst(self._builder.parts, source, count("k", k), controller.before_batch), decode)
 
     def find_lr(self, low: float = 1e-6, high: float = 10.0, *, steps: int = 100) -> RangeTest:
         """Train briefly at a rising rate, and undo it all. The result shows a plot and has a `suggestion`."""

@@ -57,6 +57,7 @@ class Activity:
         self.thread: int | None = None  # the one that is working on the run
         self.error: BaseException | None = None  # that ended the last background run
         self.failure: type[BaseException] | None = None  # the kind of error that ended the last call
+        self.has_diverged = False  # that error came of updates that were too large
         self.reason = ""  # why the last call ended, unless it finished
         self.left_at = 0.0  # when work on the run last ended
         self.timing = Timing()
@@ -112,6 +113,7 @@ class Activity:
             self.reason = reason if error is None else f"{type(error).__name__}: {error}"
         if error is not None:
             self.failure, self.error = type(error), error if call.is_background else None
+            self.has_diverged = getattr(error, "_has_diverged", False)
 
     def rest(self, status: str | None = None) -> None:
         """The run has moved away from any failure."""

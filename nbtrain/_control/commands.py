@@ -37,7 +37,12 @@ class Evaluate:
 
 @dataclass(frozen=True)
 class SkipBatch:
-    pass
+    step: int | None = None  # whose batch it is to be
+
+
+@dataclass(frozen=True)
+class Inspect:
+    step: int | None
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ class Press:
     button: Literal["play", "pause", "step", "epoch", "stop"]
 
 
-Command = End | Edit | Save | Evaluate | SkipBatch | Rewind | Switch | Press
+Command = End | Edit | Save | Evaluate | SkipBatch | Inspect | Rewind | Switch | Press
 PAUSE, STOP = Press("pause"), Press("stop")
 Sender = Literal["hook", "caller", "view"]  # "hook" only for a hook within a transition
 

@@ -1,7 +1,7 @@
 """The one place where commands are carried out, whether they come from a cell, a hook, a click or another rank."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from nbtrain._control.commands import (
     End,
     Evaluate,
     Inbox,
+    Inspect,
     Press,
     Rewind,
     Save,
@@ -33,8 +34,10 @@ from nbtrain._control.rewind.best import BestModel
 from nbtrain._control.rewind.by_hand import HandChanges
 from nbtrain._control.rewind.rewinding import Rewinder
 from nbtrain._control.rewind.travel import Travel
+from nbtrain._control.rewind.visiting import Visits
 from nbtrain._control.saving import Saving
 from nbtrain._control.training import Training
+from nbtrain._control.view import Report
 from nbtrain._errors import ConfigError, NbtrainError, shown
 from nbtrain._loop import edits
 from nbtrain._loop.dispatcher import Dispatcher
@@ -66,6 +69,8 @@ class Controller:
         travel = Travel(builder, loop, files, snapshots, saving, follower, *shared)
         self._best = BestModel(loop, files, snapshots, saving, travel, notices)
         self.rewinder = Rewinder(builder, loop, files, snapshots, saving, travel, self._best, activity, notices)
+        self.visits = Visits(travel)
+        self.inspect_for_view: Callable[[int | None], Report] | None = None  # the debugger, which is a layer above
 
     @property
     def is_at_boundary(self) -> bool:
@@ -123,7 +128,13 @@ class Controller:
                 result = self.evaluate(None, halts=[PAUSE, STOP])
             case Switch(name):
                 self.switch(self.rewinder.branch_with_id(name))
-            case SkipBatch():
+            case Inspect(step) if self.inspect_for_view is not None:
+                with self.looking("inspect"):
+                    report = self.inspect_for_view(step)
+                self.driver.view.show_report(report)
+            case SkipBatch(step):
+                if step not in (None, self._loop.progress.step + 1):
+                    raise NbtrainError(f"The run is not just before step {step}, so no batch was skipped.")
                 self.take_over("skip_batch")
                 with self.between_steps():
                     self._loop.skip_batch()
@@ -274,6 +285,17 @@ class Controller:
             finally:
                 if is_outermost and signals.take():
                     signals.pass_on_termination(by_default=True)
+
+    @contextlib.contextmanager
+    def looking(self, name: str) -> Iterator[None]:
+        """For work that moves the run and puts it back. A background run goes on afterwards."""
+        if not self.is_at_boundary:
+            self._refuse_inside(name)
+        try:
+            with self.between_steps():
+                yield
+        finally:
+            self.driver.view.changed()
 
     def before_batch(self) -> None:
         """In a pass that the user has asked for. In a hook, an interrupt waits as it does for the hook's other work."""

@@ -64,6 +64,7 @@ class Link:
             can_rewind=True,
             can_skip=loop.has_failed and activity.failure is not None,
             non_finite=activity.failure is NonFiniteError,
+            has_diverged=activity.failure is NonFiniteError and activity.has_diverged,
             history=history,
             branches={kept.record.id: branch.history for branch, kept in list(controller.rewinder.branches.items())},
         )

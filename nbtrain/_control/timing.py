@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-TaskName = Literal["evaluating", "saving", "loading", "replaying", "inspecting"]
+TaskName = Literal["evaluating", "saving", "loading", "replaying", "inspecting", "checking"]
 
 
 @dataclass

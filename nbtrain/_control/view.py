@@ -21,6 +21,13 @@ class Times(NamedTuple):
     evaluations_left: int  # in the running call
 
 
+class Report(NamedTuple):
+    """An inspection, for a view."""
+
+    step: int
+    html: str
+
+
 @dataclass
 class Readout:
     """What a display shows of a run. It can also come from another process."""
@@ -46,6 +53,7 @@ class Readout:
     can_rewind: bool
     can_skip: bool  # the next step has failed
     non_finite: bool
+    has_diverged: bool
     history: History = field(default_factory=History)
     branches: dict[str, History] = field(default_factory=dict)  # by id
 
@@ -71,6 +79,9 @@ class View:
 
     def changed(self) -> None:
         """Something other than training changed the run."""
+
+    def show_report(self, report: Report) -> None:
+        """The answer to a click on Inspect."""
 
     def after_cell(self, function: Callable[[], object]) -> None:
         """Call a function when the running cell ends, if there are cells."""

@@ -24,7 +24,9 @@ from nbtrain._store.state import capture, restore
 
 @dataclass(repr=False)
 class RangeTest:
-    """The smoothed loss at each rate. `suggestion` is a tenth of the rate of the lowest; None if it never fell."""
+    """The smoothed loss at each rate. `suggestion` is a tenth of the rate of the lowest; None if it never fell by
+    more than its noise.
+    """
 
     rates: list[float]
     losses: list[float]
@@ -70,7 +72,16 @@ def range_test(
     # Early values average few batches, so a lucky one must not pass for the lowest.
     skipped = min(steps // 10, len(losses) - 1)
     lowest = skipped + int(np.argmin(losses[skipped:])) if losses else 0
-    return RangeTest(rates[: len(losses)], losses, rates[lowest] / 10 if lowest > skipped else None)
+    early = np.array(sweep.raw[: max(5, steps // 3)])
+    noise = np.sqrt(np.mean(np.diff(early) ** 2) / 2) if len(early) > 1 else 0.0
+    start = np.mean(early[: max(3, min(lowest // 2, len(early)))]) if losses else 0.0
+    has_fallen = lowest > skipped and start - losses[lowest] > max(1.3 * noise, 0.02 * abs(start))
+    if not has_fallen:
+        notices.say(
+            "The loss did not fall by more than its noise at any rate, so there is no suggestion. That is usual for a "
+            "model that is already trained; for a new one, run trainer.check()."
+        )
+    return RangeTest(rates[: len(losses)], losses, rates[lowest] / 10 if has_fallen else None)
 
 
 class _Sweep:
@@ -80,6 +91,7 @@ class _Sweep:
         self._loop, self._groups, self._rates = loop, groups, rates
         self._first, self._average = loop.progress.step, 0.0
         self._rate_set_for = -1
+        self.raw: list[float] = []
         self.losses: list[float] = []
 
     def __call__(self, call: Call) -> End | Next:
@@ -87,6 +99,7 @@ class _Sweep:
         if call.ending is not None:
             return call.ending
         if last is not None and done > len(losses):
+            self.raw += [last.loss] * math.isfinite(last.loss)
             self._average = 0.8 * self._average + 0.2 * (last.loss if math.isfinite(last.loss) else self._average)
             losses.append(self._average / (1 - 0.8**done))
         if done == len(self._rates) or (done > 11 and losses[-1] > max(losses[:10]) + 2 * abs(max(losses[:10]))):

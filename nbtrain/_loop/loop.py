@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from nbtrain._build.builder import Builder
-from nbtrain._errors import ConfigError, NbtrainError, some, unknown
+from nbtrain._errors import ConfigError, NbtrainError, NonFiniteError, some, unknown
 from nbtrain._loop import edits
 from nbtrain._loop.dispatcher import Dispatcher
 from nbtrain._loop.journal import Journal, RecordedEdit, loggable
@@ -17,6 +17,7 @@ from nbtrain._results import Layers, StepResult
 from nbtrain._seeding import derive, seed_all
 from nbtrain._signals import signals
 from nbtrain._step import switching
+from nbtrain._step.idle import IdleParameters
 from nbtrain._step.losses import means
 from nbtrain._step.update import Update, Window
 from nbtrain.data._sources import Source
@@ -37,6 +38,11 @@ class Loop:
         self._has_new_best = False
         self._rates_after_epoch: dict[str, float] = {}
         self._last_tick = time.monotonic()
+        self._idle = IdleParameters(notices)
+        self.explain: Callable[[NonFiniteError, Window], object] = lambda error, window: None  # adds the cause
+
+    def is_before_step(self) -> bool:
+        return self.progress.phase == "train" and self.is_settled()
 
     def is_settled(self) -> bool:
         """Whether the last step's evaluation and epoch end are done, so that a call may return here."""
@@ -103,6 +109,8 @@ class Loop:
                 self.fire(hook)
             except KeyboardInterrupt:  # unlike a failure, an interrupt must not make the hooks fire twice
                 interrupt = KeyboardInterrupt
+        if self._dispatcher is not None:
+            self._idle.begin_epoch(self._builder.parts.objective, self._builder.parts.groups)
         self.progress.phase = "train"
         self.progress.moves += 1
         if interrupt:
@@ -113,15 +121,15 @@ class Loop:
         logged = journal.held = []
         early = [(part, part.copy_state()) for part in self._builder.parts.stateful.values() if part.acts_before_steps]
         try:
-            self.fire("on_train_step_start")
-            self._builder.follow_forward()
+            window, count = self.open_step()
             parts = self._builder.parts
-            if not parts.objective.model.training:
-                self.enter_training_mode()
-            window, count = self._fetch_window()
             rates = [group.rates() for group in parts.groups]
             weights = parts.updater.layers.begin() if measures_layers else None
-            update = parts.updater.update(window, progress.step + 1, self._seed_step, self._before_update)
+            try:
+                update = parts.updater.update(window, progress.step + 1, self.seed_step, self.before_update)
+            except NonFiniteError as error:
+                self.explain(error, window)
+                raise
         except BaseException as error:
             self.has_failed = isinstance(error, Exception)
             for part, state in early:
@@ -137,12 +145,22 @@ class Loop:
         every = parts.settings.run_eval_steps
         progress.eval_due = every is not None and progress.step % every == 0 and self._evaluates()
         self._record(update, rates, parts.updater.layers.finish(weights) if measures_layers else None)
+        if self._idle.parameters:
+            self._idle.after_step()
         if logged:
             journal.record_logged(progress.step, logged)
         for group in parts.groups:
             if group.per_update and self._dispatcher is not None:
                 group.step_schedule()
         self.fire("on_train_step_end")
+
+    def open_step(self) -> tuple[Window, int]:
+        """All of the next step that comes before its update. Returns what `_fetch_window` does."""
+        self.fire("on_train_step_start")
+        self._builder.follow_forward()
+        if not self._builder.parts.objective.model.training:
+            self.enter_training_mode()
+        return self._fetch_window()
 
     def _fetch_window(self) -> tuple[Window, int]:
         """This rank's batches of the next step, and how many the step has on all ranks."""
@@ -162,11 +180,11 @@ class Loop:
             signals.abandonable = False
         return window, count
 
-    def _seed_step(self) -> None:
+    def seed_step(self) -> None:
         parts = self._builder.parts
         seed_all(derive(parts.seed, "step", parts.hardware.ranks.rank), self.progress.step, parts.hardware.accelerators)
 
-    def _before_update(self) -> None:
+    def before_update(self) -> None:
         if self._dispatcher is not None:  # within the step, so under the step's seed
             self._dispatcher.fire(self._builder.parts.listeners["on_before_update"])
 
@@ -202,6 +220,7 @@ class Loop:
         progress, parts = self.progress, self._builder.parts
         if self._dispatcher is not None:
             parts.objective.conventions.after_training_epoch()
+            self._idle.end_epoch(parts.objective.model)
         if progress.sums:
             self.journal.history._record(progress.step, "epoch/", means(progress.sums, progress.weights, parts.groups))
         progress.phase = "closing"
@@ -362,5 +381,6 @@ class Loop:
     def load_state_dict(self, state: Mapping[str, Any], last: StepResult | None = None) -> None:
         moves = self.progress.moves
         self.progress, self.last, self._has_new_best = Progress(**deep_copy(state["progress"])), last, False
+        self._idle.forget()
         self.has_failed = self.has_failed and self.progress.moves == moves
         self._rates_after_epoch = dict(state.get("rates_after_epoch", {}))

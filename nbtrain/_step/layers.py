@@ -32,22 +32,22 @@ class LayerWatch:
         self._addresses: list[int] = []
         self._views: list[torch.Tensor] = []
 
-    def begin(self) -> Any:
-        """The weights, for `finish`."""
+    def begin(self, *, always: bool = False) -> Any:
+        """The weights, for `finish`. `always`: however long the copy takes."""
         if self._is_small:
             return self._as_one()
         if self._size * 4 <= SMALL:  # on the device, which is then not waited for
             return [p.detach().clone() for p in self._parameters]
-        return copy_aside([p.detach() for p in self._parameters]) if self._size <= _MOST else []
+        return copy_aside([p.detach() for p in self._parameters]) if always or self._size <= _MOST else []
 
     def finish(self, before: Any) -> Callable[[], Layers]:
-        """Keep what the next step would change."""
+        """Keep what the next step would change. Without `before`, no update is measured."""
         gradients = [p.grad for p in self._parameters]  # the next step makes new tensors, and leaves these alone
         names, shapes = self._names, self._shapes
-        if self._is_small:
+        if self._is_small and before is not None:
             after = self._as_one()
             return lambda: _as_table(_norms(names, _apart(after, shapes), gradients, _apart(before, shapes)))
-        norms = _norms(names, [p.detach() for p in self._parameters], gradients, before)
+        norms = _norms(names, [p.detach() for p in self._parameters], gradients, before or [])
         return lambda: _as_table(norms)  # reading them would wait for the device
 
     def _as_one(self) -> torch.Tensor:

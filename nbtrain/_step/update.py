@@ -20,6 +20,9 @@ from nbtrain._step.shortcuts import backward
 
 Window = Sequence[tuple[Any, int]]  # this rank's batches of one step, each with its number of samples
 
+# Makes a pass in the update's place. It is given the batch's number, the batch, the optimizer's index, and the pass.
+Observer = Callable[[int, Any, int | None, Callable[[], Any]], Any]
+
 
 class EmptyBatch(Exception):
     """A batch of weight 0 has been put through backward, where its loss of NaN may have spoilt the gradients."""
@@ -61,6 +64,8 @@ class Update:
         self.norms: dict[Group, float] = {}
         self.batch: Any = None
         self.outputs: Any = None
+        self.observer: Observer | None = None
+        self.spared: Sequence[Group] = ()  # their optimizers do not step
 
     @property
     def has_gradients(self) -> bool:
@@ -108,7 +113,10 @@ class Update:
         arguments = (batch, objective.criterion) if index is None else (batch, objective.criterion, index)
         try:
             with objective.forward_context():
-                result = objective.recipe.train_step(*arguments)
+                if self.observer is None:
+                    result = objective.recipe.train_step(*arguments)
+                else:
+                    result = self.observer(number, batch, index, lambda: objective.recipe.train_step(*arguments))
         except (ValueError, IndexError) as error:
             if (ours := explained(error, samples)) is None:
                 raise
@@ -220,6 +228,8 @@ class Update:
         scaler = self._objective.precision.scaler
         try:
             for group in groups:
+                if group in self.spared:
+                    continue
                 if scaler is not None and not math.isfinite(self.norms[group]):  # else it would only wait to check
                     scaler.step(group.optimizer)
                 else:
@@ -246,12 +256,7 @@ class Update:
         return f"The gradient of {some(names, 4)} is not finite" if names else f"The gradient norm is {norm}"
 
     def _non_finite(self, what: str, batch: Any) -> NonFiniteError:
-        return NonFiniteError(
-            f"{what} at step {self._number}, so the update was not made. This error's .batch is the batch. Pass over "
-            "it with trainer.skip_batch(), or trainer.rewind(step) and trainer.set(lr=...) to go on at a lower rate.",
-            self._number,
-            batch,
-        )
+        return NonFiniteError(f"{what} at step {self._number}, so the update was not made.", self._number, batch)
 
     def _with_closure(
         self, numbers: range, group: Group, index: int | None, seed: Callable[[], None], start_again: Callable[[], None]

@@ -12,7 +12,7 @@ from nbtrain._step.groups import Group, alternate
 from nbtrain._step.layers import LayerWatch
 from nbtrain._step.objective import Objective
 from nbtrain._step.undo import Undo
-from nbtrain._step.update import EmptyBatch, Update, Window
+from nbtrain._step.update import EmptyBatch, Observer, Update, Window
 
 
 class Updater:
@@ -52,6 +52,13 @@ class Updater:
             hardware.ranks.follow_first(objective.model.buffers())
         return update
 
+    def rehearse(self, window: Window, number: int, seed: Callable[[], None], observer: Observer) -> Update:
+        """Make the passes of step `number`, and undo all but its gradients."""
+        update = Update(self._objective, self._groups, self._hardware, number, reads_weights=True)
+        update.observer, update.spared = observer, [group for group in self._groups if group not in self._early]
+        self._attempt(update, window, seed, lambda: None)
+        return update
+
     def _attempt(self, update: Update, window: Window, seed: Callable[[], None], before: Callable[[], None]) -> None:
         backup = _Backup(self._early) if self._early else None
         self._undo.keep()
@@ -60,23 +67,23 @@ class Updater:
             self._undo.restore_all_but_trainable()
             seed()
 
+        stands = False
         try:
-            try:
-                signals.abandonable = self._hardware.ranks.size == 1  # the other ranks would wait for ever
-                for parameter in self.parameters:
-                    parameter.grad = None
-                seed()
-                update.make(window, before, seed, start_pass_again, is_backed_up=backup is not None)
-            finally:
-                signals.abandonable = False
-        except BaseException:
-            self._undo.restore()
-            if backup is not None:
-                backup.restore()
-            scaler = self._objective.precision.scaler
-            if scaler is not None and update.has_gradients:
-                scaler.update(scaler.get_scale())  # forget that gradients were unscaled
-            raise
+            signals.abandonable = self._hardware.ranks.size == 1  # the other ranks would wait for ever
+            for parameter in self.parameters:
+                parameter.grad = None
+            seed()
+            update.make(window, before, seed, start_pass_again, is_backed_up=backup is not None)
+            signals.abandonable, stands = False, update.observer is None
+        finally:
+            signals.abandonable = False
+            if not stands:
+                self._undo.restore()
+                if backup is not None:
+                    backup.restore()
+                scaler = self._objective.precision.scaler
+                if scaler is not None and update.has_gradients:
+                    scaler.update(scaler.get_scale())  # forget that gradients were unscaled
 
 
 class _Backup:

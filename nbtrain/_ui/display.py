@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from nbtrain._control.activity import CallKind
 from nbtrain._control.commands import Command
 from nbtrain._control.link import Link
-from nbtrain._control.view import Readout, View
+from nbtrain._control.view import Readout, Report, View
 from nbtrain._errors import NbtrainError
 from nbtrain._notices import Notices
 from nbtrain._results import RunResult
@@ -170,6 +170,10 @@ class Display(View):
         if self._panel is not None and time.monotonic() - self._polled_at > 5 * POLL_SECONDS:
             self._polled_at = time.monotonic() - 5 * POLL_SECONDS
             self._panel.refresh_words()
+
+    def show_report(self, report: Report) -> None:
+        if panel := self.panel:
+            panel.controls.report.take(report)
 
     def after_cell(self, function: Callable[[], object]) -> None:
         if kernel.shell() is not None:

@@ -5,6 +5,8 @@ import functools
 import io
 import re
 import sys
+import textwrap
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -88,8 +90,8 @@ def stacked(images: Sequence[Image.Image], *, most_bytes: int = 100_000) -> byte
     return data
 
 
-def rendered(draw: Callable[[Any], Any], *, wide: bool) -> Image.Image:
-    """A callback's picture. Any figures that it opens through pyplot are closed, and the user's stay as they are."""
+def rendered(draw: Callable[[Any], Any], *, wide: bool) -> Image.Image | str:
+    """A callback's picture or text. Figures that it opens through pyplot are closed; the user's stay as they are."""
     pyplot = sys.modules.get("matplotlib.pyplot")
     before = set(pyplot.get_fignums()) if pyplot else set()
     current = pyplot.gcf() if pyplot and before else None
@@ -101,6 +103,8 @@ def rendered(draw: Callable[[Any], Any], *, wide: bool) -> Image.Image:
                 for ax in figure.axes:
                     plain_numbers(ax)
                 return figure.pixels()
+            if isinstance(other, str):
+                return other
             buffer = io.BytesIO()
             other.savefig(buffer, format="png", dpi=min(100, 450 / other.get_figwidth()))
             return Image.open(buffer).convert("RGBA")
@@ -110,6 +114,16 @@ def rendered(draw: Callable[[Any], Any], *, wide: bool) -> Image.Image:
                 pyplot.close(number)
             if current is not None:
                 pyplot.figure(current)
+
+
+def text_picture(text: str) -> Image.Image:
+    """The start of a text, for a saved notebook."""
+    lines = [line for own in text[:3000].splitlines() for line in textwrap.wrap(own, 95) or [""]][:20]
+    with styled(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of characters that the font lacks
+        figure = Picture(8, 0.17 * len(lines) + 0.2)
+        figure.text(0.01, 0.98, "\n".join(lines), va="top", family="monospace", fontsize=9)
+        return figure.pixels()
 
 
 def plain_numbers(ax: Any) -> None:

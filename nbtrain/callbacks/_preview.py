@@ -17,9 +17,10 @@ class Preview(Callback):
     """Show a picture of yours in the panel: samples, a decision boundary, a confusion matrix.
 
     `fn(trainer, ax)` draws on matplotlib axes. Or `fn(trainer)` returns a figure, an image, or a batch of images as
-    an array or tensor. It runs in eval mode, without gradients and always under the same seed, so that it cannot
-    disturb training and its random samples hold still. It is drawn at most every `every_steps` steps, less often
-    when drawing would slow training, and never without a panel. With `tab=True` it gets a wide tab of its own.
+    an array or tensor; or text, as one string or a list of them. It runs in eval mode, without gradients and always
+    under the same seed, so that it cannot disturb training and its random samples hold still. It is drawn at most
+    every `every_steps` steps, less often when drawing would slow training, and never without a panel. With `tab=True`
+    it gets a wide tab of its own.
 
     >>> def samples(trainer):
     ...     return trainer.model.decoder(torch.randn(16, 2, device=trainer.device)).view(16, 8, 8)
@@ -37,12 +38,15 @@ class Preview(Callback):
         self._arguments = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
 
     def _draw(self, trainer: Any, figure: Any) -> Any:
-        """For the panel. It may return another figure to show."""
+        """For the panel. It may return another figure to show, or text."""
         ax = figure.add_subplot()
         ax.set_title(f"{self._name}, step {trainer.total_steps_done}")
         result = self._fn(*(trainer, ax)[: self._arguments])
         if self._arguments > 1:
             return None
+        texts = [result] if isinstance(result, str) else result
+        if isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts):
+            return "\n\n".join([ax.get_title(), *texts])
         if hasattr(result, "savefig") or hasattr(result, "figure"):
             return result if hasattr(result, "savefig") else result.figure
         ax.imshow(_as_image(result), cmap="gray", interpolation="nearest")
@@ -55,7 +59,7 @@ def _as_image(result: Any) -> np.ndarray:
     image = result.detach().float().cpu().numpy() if isinstance(result, torch.Tensor) else np.asarray(result)
     if image.ndim not in (2, 3, 4) or image.dtype.kind not in "biuf":
         raise ConfigError(
-            f"A Preview function returned {sketch(result)}; expected a figure, an image or a batch of images. "
+            f"A Preview function returned {sketch(result)}; expected a figure, an image, a batch of images or text. "
             "To draw instead, take (trainer, ax)."
         )
     if image.ndim == 2 or (image.ndim == 3 and (image.shape[-1] in (3, 4) or image.shape[0] == 3)):

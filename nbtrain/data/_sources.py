@@ -78,6 +78,15 @@ class Source:
         """The dataset indices of a batch's samples, where the data has indices."""
         return None
 
+    def batch_of(self, rows: list[Any]) -> Any:
+        """A batch of these samples, where the data has indices. It is read in this process."""
+        raise NotImplementedError
+
+    @property
+    def has_state(self) -> bool:
+        """Whether reading a sample may change the data's own state."""
+        return bool(self._by_batch.parts)
+
     def resized_batch(self) -> tuple[Any, int] | None:
         """A batch of another size than the first, and that size, where the data has indices."""
         return None
@@ -164,10 +173,7 @@ class _Planned(Source):
         if (rows := self.rows(0, 0)) is None:
             return None
         rows = rows[1:] or rows * 2
-        return self._batch_of(rows), len(rows)
-
-    def _batch_of(self, rows: list[Any]) -> Any:
-        raise NotImplementedError
+        return self.batch_of(rows), len(rows)
 
     def _forget(self) -> None:
         self._epoch = -1
@@ -212,7 +218,7 @@ class ArraySource(_Planned):
         rows = self._plan.rows(index)
         return self._arrays.gather(rows), rows.shape[0]
 
-    def _batch_of(self, rows: list[Any]) -> Any:
+    def batch_of(self, rows: list[Any]) -> Any:
         return self._arrays.gather(torch.tensor(rows))
 
 
@@ -232,7 +238,7 @@ class DatasetSource(_Planned):
         batch = self._from_workers(epoch, index, stream) if self.loader else self.fetcher[stream, index, rows]
         return batch, (known_length(rows) or 1) if self.fetcher.batched else count_samples(batch)
 
-    def _batch_of(self, rows: list[Any]) -> Any:
+    def batch_of(self, rows: list[Any]) -> Any:
         return self.fetcher[0, 0, rows]
 
     def close(self) -> None:

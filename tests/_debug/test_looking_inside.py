@@ -3,7 +3,8 @@ import torch
 from torch import nn
 
 import nbtrain
-from nbtrain import ConfigError
+from benchmarks.bugs.kit import Net
+from nbtrain import ConfigError, datasets
 from nbtrain.callbacks import PauseAt
 from support import assert_equal, assert_same_run, data, make, plain_net, straight
 
@@ -56,3 +57,37 @@ def test_worst_counts_class_weights():
     trainer = make(loss=nn.CrossEntropyLoss(weight))
     expected = nn.functional.cross_entropy(trainer.predict(x), y, weight, reduction="none").topk(3).values
     assert [sample.loss for sample in trainer.worst(3)] == pytest.approx(expected.tolist(), rel=1e-5)
+
+
+@pytest.mark.parametrize("steps", [5, 8])
+@pytest.mark.parametrize("loss", [nn.CrossEntropyLoss(), lambda outputs, y: nn.functional.cross_entropy(outputs, y)])
+def test_worst_takes_batches_in_which_time_comes_first(steps, loss):
+    def collate(samples):
+        return torch.stack([x for x, _ in samples], 1), torch.stack([y for _, y in samples])
+
+    x, y = torch.randn(16, steps, 4), torch.randint(3, (16,))
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(x, y), 8, collate_fn=collate)
+    trainer = make(Net(lambda m, x: m.rnn(x)[0][-1], rnn=nn.GRU(4, 3)), loader, loader, loss=loss)
+    losses = nn.functional.cross_entropy(trainer.model(x.transpose(0, 1)), y, reduction="none")
+    assert [sample.index for sample in trainer.worst(3)] == losses.topk(3).indices.tolist()
+    assert all(torch.equal(sample.input, x[sample.index]) for sample in trainer.worst(3))
+
+
+def test_samples_show_as_images_rows_or_text_that_stays_text():
+    train, valid = datasets.digits()
+    assert make(nn.Linear(64, 10), train, valid).worst(5)[:3]._repr_html_().count("<img") == 3
+    trainer = make()
+    assert f"{trainer.worst(1)[0].input[0]:.4g}" in trainer.worst(1)._repr_html_().split("<tbody>")[1]
+    columns = (torch.randint(9, (16, 3)), data(16)[1])
+    trainer = make(nn.Sequential(nn.Embedding(9, 2), nn.Flatten(), nn.Linear(6, 3)), columns, columns)
+    shown = trainer.worst(2, decode=lambda ids: f"<script>{len(ids)}")._repr_html_()
+    assert shown.count("&lt;script&gt;3") == 2 and "<script" not in shown
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_find_lr_says_when_its_curve_says_nothing(seed, capsys):
+    build = lambda _: nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))  # noqa: E731
+    trainer = make(build, datasets.digits()[0], None, batch_size=32, training_seed=seed)
+    assert trainer.find_lr().suggestion and not capsys.readouterr().out
+    trainer.fit(8)
+    assert trainer.find_lr().suggestion is None and "no suggestion" in capsys.readouterr().out

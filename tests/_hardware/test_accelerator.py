@@ -307,3 +307,16 @@ def test_every_gpu_of_a_model_is_seeded(gpus):
     seed_all(7, 0, accelerators_of(model_on("cuda:0", "cpu", "cuda:2"), torch.device("cuda:0")))
     seeds = [[call.args[0] for call in one.manual_seed.call_args_list] for one in module.default_generators]
     assert [len(one) for one in seeds] == [1, 0, 1] and seeds[0] != seeds[2]
+
+
+def test_check_and_inspect_work_on_the_device(device):
+    trainer = make(grad_accum_steps=2, metrics="accuracy")
+    trainer.step(31)
+    assert "raised" not in repr(trainer.check())
+    inspection = trainer.inspect(4)
+    assert inspection.loss == pytest.approx(trainer.history["train/loss"][3], rel=1e-4)
+    assert sum(sample.loss for sample in inspection.samples) / 16 == pytest.approx(inspection.loss, rel=1e-4)
+    assert inspection.samples[0].input.is_cpu and "update_norm" in inspection.layers["0"]
+    assert [finding.kind for finding in make(nn.Sequential(nn.Linear(4, 3), nn.Softmax(1))).check()] == [
+        "wrong_activation"
+    ]

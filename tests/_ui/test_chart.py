@@ -148,3 +148,20 @@ trainer.start(10**6)""",
     assert "Paused" in lab.part("status").inner_text()
     lab.run(1)
     lab.wait_for_output("edits [{'lr': 1e-07}, {'lr': 0.0003}]")
+
+
+def test_a_click_on_a_spike_and_two_more_mend_it(show):
+    lab = show("""
+x = data(400)[0]
+y = x.clone()
+y[203] = 500
+trainer = make(nn.Linear(4, 4), (x, y), None, loss=nn.MSELoss(), shuffle=False, display="auto")
+trainer.step(45); trainer.dashboard()""")
+    box = lab.part("spike").bounding_box()
+    lab.page.mouse.click(box["x"] + box["width"] / 2, box["y"] + box["height"])
+    lab.wait_for("26", "timeline-value")
+    lab.click("inspect")
+    lab.wait_for("from row 203", "report")
+    lab.click("before")
+    lab.wait_for(re.compile(r"step 25\b"))
+    lab.part("report-box").wait_for(state="hidden")

@@ -203,3 +203,36 @@ def test_previews_are_drawn_in_a_run_of_long_steps(kernel):
     assert kernel.step() < 15
     kernel.click("stop")
     kernel.finish(cell)
+
+
+SPIKE = """
+x = data(400)[0]
+y = x.clone()
+y[203] = 500
+trainer = shown(model=nn.Linear(4, 4), train=(x, y), valid=None, loss=nn.MSELoss(), shuffle=False)
+"""
+
+
+def test_inspect_in_a_running_call_names_the_row_and_one_click_skips_its_batch(kernel):
+    fit = kernel.send(SPIKE + "trainer.fit(FOREVER)")
+    kernel.wait(lambda: "step" in kernel.state("status").get("value", "") and kernel.step() > 30)
+    kernel.type_into("timeline", "26")
+    kernel.wait_for_text("26", "timeline-value")
+    kernel.click("inspect")
+    kernel.wait_for_text("of the loss is from row 203", "report")
+    kernel.click("without")
+    kernel.wait(lambda: kernel.step() == 25 and not kernel.state("report")["value"])
+    kernel.click("step")
+    kernel.wait(lambda: kernel.step() == 26)
+    kernel.click("stop")
+    kernel.finish(fit)
+    assert kernel.value("trainer.last.loss < 5, len(trainer.branches)") == (True, 1)
+
+
+def test_a_preview_may_be_text(kernel):
+    cell = kernel.run(
+        "trainer = shown(callbacks=Preview(lambda t: ['a <b> text', str(t.epochs_done)])); trainer.dashboard()"
+    )
+    kernel.run("trainer.fit(2)")
+    kernel.wait_for_text("a &lt;b&gt; text\n\n2", "words")
+    assert "image/png" in kernel.outputs(cell)[1]

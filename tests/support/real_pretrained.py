@@ -16,6 +16,7 @@ from torch import nn
 from torchao.quantization import Int8WeightOnlyConfig, quantize_
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from benchmarks.bugs import pretrained as bugs
 from nbtrain import DatasetError, Trainer, TrainingInterrupted, io
 from support import assert_equal, assert_same_run, at_step, data, make, plain_net, straight, weights
 from support.loaders import Augmented, PrivateGenerator, Stream
@@ -371,3 +372,19 @@ def test_with_the_defaults_a_pretrained_model_rewinds_to_any_step(task, capsys):
     assert restarted.step().loss == losses[2] and [branch.step for branch in restarted.branches] == [3]
     assert restarted.load(checkpoint).stat().st_size < (5e6 if task == "LoRA" else 1e9)
     assert "replay" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", bugs.BUGS)
+def test_a_bug_in_a_pretrained_model_is_named(name):
+    assert bugs.BUGS[name].verdict() == ""
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_sound_pretrained_model_gets_no_finding_and_its_samples_can_be_read(task):
+    trainer = bugs.classifier() if task == "DistilBERT" else bugs.lora()
+    assert (findings := trainer.check()) == [] and "raised" not in repr(findings)
+    trainer.step(2)
+    inspection = trainer.inspect(decode=tokenizer(BERT if task == "DistilBERT" else GPT).decode)
+    losses = [sample.loss for sample in inspection.samples]
+    assert inspection.loss == trainer.last.loss and min(losses) < inspection.loss < max(losses)
+    assert not inspection.findings and " was " in inspection._repr_html_() and " was " in trainer.worst(2)._repr_html_()

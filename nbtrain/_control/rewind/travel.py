@@ -120,7 +120,7 @@ class Travel:
         earlier = line.up_to(snapshot)
         self.loop.journal.become(earlier.history, earlier.edits)
 
-    def replay(self, line: Line, start: Snapshot, step: int) -> Replay:
+    def replay(self, line: Line, start: Snapshot, step: int, *, keeps_best: bool = True) -> Replay:
         self.put(line, start)
         self.loop.enter_training_mode()
         self.loop.restart_clock()
@@ -129,7 +129,9 @@ class Travel:
 
                 def after_transition() -> None:
                     task.begun = self.loop.progress.step - start.step + 1
-                    self._after_transition()
+                    self.follower.after_hooks()  # its edit is among the recorded ones
+                    if self.loop.take_new_best() and keeps_best:
+                        self.saving.keep_best()
 
                 replay = Replay(
                     line, start, step, self._rounding(), self.loop, self.follower, self.inbox, after_transition
@@ -147,8 +149,3 @@ class Travel:
         is_half = objective.precision.dtype is not None or any(p.dtype in HALF for p in objective.model.parameters())
         is_coarse = self.builder.parts.hardware.accelerators and torch.get_float32_matmul_precision() != "highest"
         return _HALF_ROUNDING if is_half or is_coarse else _ROUNDING
-
-    def _after_transition(self) -> None:
-        self.follower.after_hooks()  # its edit is among the recorded ones
-        if self.loop.take_new_best():
-            self.saving.keep_best()

@@ -9,12 +9,13 @@ from typing import Any
 
 import ipywidgets as widgets
 
-from nbtrain._control.commands import PAUSE, STOP, Command, Edit, Evaluate, Press, Rewind, Save, SkipBatch
+from nbtrain._control.commands import PAUSE, STOP, Command, Edit, Evaluate, Inspect, Press, Rewind, Save, SkipBatch
 from nbtrain._control.view import Readout
 from nbtrain._ui.panel import scores
 from nbtrain._ui.panel.dials import Dial, Timeline, knob_slider, rate_slider
 from nbtrain._ui.panel.gallery import Gallery
 from nbtrain._ui.panel.kit import Kit, reveal
+from nbtrain._ui.panel.report import ReportBox
 from nbtrain._ui.panel.status import is_at_rest
 
 Send = Callable[[Command], None]
@@ -27,6 +28,7 @@ _BUTTONS = {
     "eval": ("Evaluate", "check", "Score the model on the evaluation data"),
     "save": ("Save", "save", "Write a checkpoint"),
     "stop": ("Stop", "stop", "Save and stop, as Jupyter's stop button does"),
+    "inspect": ("Inspect", "search", "Make the selected step again, and say what went wrong in it"),
     "rewind": ("Rewind here", "backward", "Go back to the selected step; the present stays as a branch"),
     "reset": ("Reset", "fast-backward", "Go back to step 0; the present stays as a branch"),
     "skip_batch": ("Skip batch", "forward", "Pass over the batch that failed"),
@@ -54,6 +56,7 @@ class Controls:
         self._dial_row = kit.row([])
         self.timeline = Timeline(kit, changed, self.say)
         self.gallery = Gallery(kit, changed)
+        self.report = ReportBox(kit, self.send_at_rest)
         self._table, self._log = kit.make(widgets.HTML, "table"), kit.make(widgets.HTML, "text")
         self._unfold = kit.make(widgets.ToggleButton, "unfold", description="By epoch", icon="table")
         self._unfold.observe(lambda _: changed(), "value")
@@ -66,6 +69,7 @@ class Controls:
             self.gallery.root,
             self._dial_row,
             kit.row([*[self.timeline.row, *buttons[7:]] * readout.can_rewind, self._unfold]),
+            self.report.root,
             self._table,
             self._log,
         ]
@@ -91,6 +95,7 @@ class Controls:
         if readout.state != "rewinding":
             self._show_dials(readout, clickable)
             self._show_scores(readout)
+        self.report.show(readout, is_enabled=clickable and (self._is_running or is_at_rest(readout)))
 
     def _enabled(self, readout: Readout, can_cancel: bool) -> dict[str, bool]:
         clicks, task, selected = readout.clicks, readout.task and readout.task.name, self.timeline.selected
@@ -103,6 +108,7 @@ class Controls:
             "eval": readout.can_evaluate and is_free and not is_evaluating,
             "save": is_free,
             "stop": (readout.in_call or can_cancel) and STOP not in clicks,
+            "inspect": is_free and (self.timeline.to_inspect or readout.step + readout.can_skip) > 0 and not clicks,
             "rewind": is_free and selected is not None and selected < readout.step,
             "reset": at_rest and readout.step > 0,
             "skip_batch": at_rest and readout.can_skip,
@@ -165,13 +171,16 @@ class Controls:
         return button
 
     def _clicked(self, name: str, button: Any) -> None:
-        if name != "rewind":
+        if name == "inspect":
+            self._send(Inspect(self.timeline.to_inspect))
+        elif name != "rewind":
             self._send(_COMMANDS[name])
         elif (step := self.timeline.selected) is not None:
             self.send_at_rest(Rewind(step))
 
-    def send_at_rest(self, command: Command) -> None:
+    def send_at_rest(self, *commands: Command) -> None:
         """Pause first, or the run would go straight on from where the command takes it."""
         if self._is_running:
             self._send(PAUSE)
-        self._send(command)
+        for command in commands:
+            self._send(command)

@@ -105,22 +105,28 @@ class Timeline:
         self._dial = Dial(kit, "step", _slider(kit, widgets.IntSlider, "timeline", max=0), self.select, complain)
         self.row = self._dial.row
         self.selected: int | None = None
+        self._is_suggested = False
         self._seen: tuple[Any, ...] = ()
 
+    @property
+    def to_inspect(self) -> int | None:
+        """None for the step that failed, else the newest."""
+        return None if self._is_suggested else self.selected or None
+
     def select(self, step: float | None) -> None:
-        self.selected = None if step is None else max(0, int(step))
+        self.selected, self._is_suggested = None if step is None else max(0, int(step)), False
         self._changed()
 
     def show(self, readout: Readout, *, is_enabled: bool) -> None:
         at_rest, history = is_at_rest(readout), readout.history
-        if readout.state == "rewinding" or (readout.task is not None and readout.task.name == "inspecting"):
+        if readout.state == "rewinding":
             self._dial.enable(False)
             return
         now = (history.events, readout.step if at_rest else None, readout.non_finite)
         if self._seen and (now[0] is not self._seen[0] or (self._seen[1] is not None and now[1] != self._seen[1])):
             self.selected = None
         if readout.non_finite and not (self._seen and self._seen[2]):
-            self.selected = before_trouble(history, readout.step)
+            self.selected, self._is_suggested = before_trouble(history, readout.step), True
         self._seen = now
         if self.selected is not None:
             self.selected = min(self.selected, readout.step + readout.can_skip)

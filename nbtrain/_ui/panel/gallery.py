@@ -1,5 +1,6 @@
 """The middle of the panel: the curves, as a chart or else as a picture, and the user's previews."""
 
+import html
 from collections.abc import Callable
 from typing import Any
 
@@ -48,12 +49,19 @@ class Gallery:
         with self._curves.hold_sync():
             self._curves.format, self._curves.value = "png", png
 
-    def show_preview(self, name: str, png: bytes, *, tab: bool) -> None:
-        """It goes beside the curves, or into a tab of its own."""
-        if name in self._previews:
-            self._previews[name].value = png
+    def show_preview(self, name: str, content: bytes | str, *, tab: bool) -> None:
+        """A PNG or text. It goes beside the curves, or into a tab of its own."""
+        is_text, old = isinstance(content, str), self._previews.get(name)
+        value = f"<pre>{html.escape(content[:20_000])}</pre>" if isinstance(content, str) else content
+        if old is not None and isinstance(old, widgets.HTML) == is_text:
+            old.value = value
             return
-        widget = self._previews[name] = self._kit.make(widgets.Image, "picture", format="png", value=png)
+        kind, css = (widgets.HTML, "words") if is_text else (widgets.Image, "picture")
+        widget = self._previews[name] = self._kit.make(kind, css, value=value)
+        if old is not None:
+            holder = self._tabs if tab else self._beside
+            holder.children = [widget if child is old else child for child in holder.children]
+            return
         if not tab:
             self._beside.children += (widget,)
             return

@@ -30,7 +30,7 @@ _SHORTEST_GAP, _LONGEST_GAP = 0.25, 1.0  # seconds between two refreshes of the 
 _WORDS, _STILL, _CURVES, _PREVIEWS = 0.004, 0.001, 0.04, 0.1
 _FIRST_PICTURE = 0.3  # seconds, in which a page can say that it has the chart
 
-Draw = Callable[[], Image.Image]
+Draw = Callable[[], Image.Image | str]
 Previews = Callable[[Readout, bool], dict[str, tuple[Draw, bool]]]  # those out of date, and whether each is a tab
 
 
@@ -49,7 +49,7 @@ class Panel:
         self.clickable, self.can_cancel = True, False
         self._lock = threading.RLock()
         self._pace, self._reloads = Pace(readout), kernel.tap.reloads
-        self._images: dict[str, Image.Image] = {}  # the curves are under ""
+        self._images: dict[str, Any] = {}  # the curves are under ""
         self._drawn: object = None
         self._due = dict.fromkeys(("curves", "previews", "still"), time.monotonic() + _FIRST_PICTURE)
         self._due |= {"words": 0.0, "pictures": 0.0}
@@ -183,12 +183,16 @@ class Panel:
             except Exception as error:  # a picture must not end a run
                 self.controls.write(f"A picture could not be drawn: {type(error).__name__}: {error}\n")
             else:
-                self.controls.gallery.show_preview(name, figures.png(self._images[name]), tab=tab)
+                shown = self._images[name]
+                self.controls.gallery.show_preview(
+                    name, shown if isinstance(shown, str) else figures.png(shown), tab=tab
+                )
 
     def _keep_still(self, readout: Readout, *, is_last: bool = False) -> None:
         self._draw_curves(readout)
         if self._is_still_old:
             images = [self._images[""], *(image for name, image in self._images.items() if name)]
+            images = [figures.text_picture(image) if isinstance(image, str) else image for image in images]
             self._still, self._is_still_old = base64.b64encode(figures.stacked(images)).decode(), False
         self.outputs.keep_still(self._still, is_last=is_last)
 
@@ -196,4 +200,4 @@ class Panel:
 def _is_away(readout: Readout) -> bool:
     """Whether the model or the history is not, for now, that of the run's present step."""
     task = readout.task and readout.task.name
-    return readout.state in ("rewinding", "replaced") or task in ("inspecting", "loading")
+    return readout.state in ("rewinding", "replaced") or task in ("inspecting", "checking", "loading")

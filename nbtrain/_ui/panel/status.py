@@ -9,7 +9,7 @@ from nbtrain._control.view import Readout
 _WORTH_NAMING = 0.2  # seconds; a shorter task would only make the line flicker
 _REPLACED = "Another trainer has taken this model, so these controls are off. A call such as fit() takes it back."
 _WAITING = "A cell is running. This run goes on when that cell ends."
-_NON_FINITE = "Rewind and lower the rate, or skip the batch."
+_DIVERGED = "Rewind and lower the rate, or skip the batch."
 MOVING = ("running", "rewinding", "waiting")
 
 
@@ -88,7 +88,7 @@ def status_of(readout: Readout, pace: Pace, notes: list[str]) -> str:
     bar = f'<div class="nbtrain-bar"><div style="width: {pace.done(readout):.1%}"></div></div>'
     notes = [{"replaced": _REPLACED, "waiting": _WAITING}.get(readout.state, ""), *notes]
     if readout.state == "failed" and readout.reason:
-        advice = f" {_NON_FINITE}" if readout.non_finite else ""
+        advice = f" {_DIVERGED}" if readout.has_diverged else ""
         bar += f'<div class="nbtrain-failure">{html.escape(readout.reason[:1000] + advice)}</div>'
     elif readout.state in ("paused", "stopped") and readout.reason and not readout.in_call:
         notes.append(f"{readout.state.capitalize()}: {readout.reason}.")

@@ -1,0 +1,117 @@
+"""Record the passes of one step, as the updater makes it."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from nbtrain._debug.batches import Batch, axis_of
+from nbtrain._debug.bench import Bench, to_minimise
+from nbtrain._debug.samples import Sample, badness, sample_at
+from nbtrain._debug.tracing.births import Birth, Births
+from nbtrain._debug.tracing.shares import Layers, SampleLosses
+from nbtrain._debug.tracing.tracer import Tracer
+from nbtrain._step.losses import Losses
+from nbtrain._step.outputs import on_cpu
+from nbtrain._store.state import size_of
+
+_MOST_OUTPUT_BYTES = 2**26  # of a batch; beyond that, only its worst sample keeps its outputs
+
+
+@dataclass
+class Pass:
+    batch: Batch
+    births: Births = field(default_factory=Births)
+    shares: SampleLosses = field(default_factory=SampleLosses)
+    layers: Layers = field(default_factory=Layers)
+    outputs: dict[int, Any] = field(default_factory=dict)  # by a sample's place
+    failed_in: str | None = None  # the module that was running when the pass raised
+
+
+class Recording:
+    """The updater's observer. `rows`: those of each batch of the step."""
+
+    def __init__(self, bench: Bench, rows: Sequence[Sequence[Any]], *, has_indices: bool) -> None:
+        self._bench, self._rows = bench, rows
+        self._source = bench.parts.data.train if has_indices else None
+        self._passes: dict[tuple[int, int | None], Pass] = {}  # the first of each batch and optimizer
+        self.all_passes: list[Pass] = []
+
+    def __call__(self, number: int, value: Any, index: int | None, step: Callable[[], Any]) -> Any:
+        parts, rows = self._bench.parts, self._rows[number]
+        self.all_passes.append(one := Pass(batch := Batch(value, rows, axis_of(value, rows, self._source))))
+        self._passes.setdefault((number, index), one)
+        watchers = (one.shares, one.births, one.layers)
+        tracer = Tracer(parts.objective.model, watchers)
+        try:
+            with tracer.tracing(batch):
+                result = step()
+        finally:
+            one.failed_in = tracer.running[-1] if tracer.running else None
+        losses = Losses(result, batch.size, parts.groups, index)
+        for watcher in watchers:
+            watcher.end(to_minimise(losses))
+        places: Any = range(batch.size)
+        if size_of({"outputs": (outputs := on_cpu(losses.outputs))}) > _MOST_OUTPUT_BYTES:
+            places = [np.argmax(list(map(badness, one.shares.losses or [0])))]
+        one.outputs = {int(place): batch.pick(outputs, int(place)) for place in places}
+        return result
+
+    @property
+    def birth(self) -> Birth | None:
+        """The first, with the rows of all batches in which it happened."""
+        births = [one.births.birth for one in self.all_passes if one.births.birth is not None]
+        alike = [birth for birth in births if birth[:3] == births[0][:3]]
+        return births[0]._replace(rows=tuple(row for birth in alike for row in birth.rows)) if births else None
+
+    def by_batch(self) -> list[list[Pass]]:
+        numbers = dict.fromkeys(number for number, _ in self._passes)
+        return [[one for (number, _), one in self._passes.items() if number == wanted] for wanted in numbers]
+
+    def gradients(self) -> list[float]:
+        """In the order of `samples`."""
+        return [float(one) for passes in self.by_batch() for one in sum(np.array(p.layers.gradients) for p in passes)]  # type: ignore[union-attr]
+
+    def samples(self) -> list[Sample]:
+        """In the step's order. The model must have the weights from before the update."""
+        found = []
+        for passes in self.by_batch():
+            batch, outputs = passes[0].batch, passes[0].outputs
+            read = [one.shares for one in passes if one.shares.losses is not None]
+            if read and (all(shares.is_certain for shares in read) or self._reads_right(batch)):
+                losses = np.sum([shares.losses or [] for shares in read], axis=0).tolist()
+            else:
+                losses = [self._loss_alone(batch, place) for place in range(batch.size)]
+            found += [sample_at(batch, place, loss, outputs.get(place)) for place, loss in enumerate(losses)]
+        return found
+
+    def _reads_right(self, batch: Batch) -> bool:
+        """Whether a flattened loss has the samples in order: in eval mode, the best and the worst score so alone."""
+        with contextlib.suppress(Exception):
+            together = self._read(batch)
+            places = {int(np.argmax(together)), int(np.argmin(together))}
+            alone = [self._read(self._alone(batch, place))[0] for place in places]
+            return np.allclose(alone, [together[place] for place in places], rtol=0.02, atol=1e-5, equal_nan=True)
+        return False
+
+    def _read(self, batch: Batch) -> list[float]:
+        self._bench.look(batch, [shares := SampleLosses()], training=False)
+        return shares.losses or []
+
+    def _alone(self, batch: Batch, place: int) -> Batch:
+        one = batch.part([place])
+        if batch.can_be_split:
+            return one
+        if self._source is None:
+            raise ValueError("the batch cannot be split into samples")
+        return one._replace(value=self._bench.parts.objective.prepare(self._source.batch_of(list(one.rows))))
+
+    def _loss_alone(self, batch: Batch, place: int) -> float:
+        """In eval mode, since batch norm cannot train on one sample."""
+        try:
+            return self._bench.loss(self._alone(batch, place), training=False)
+        except ValueError:
+            return math.nan

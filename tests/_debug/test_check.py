@@ -1,0 +1,69 @@
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from benchmarks.bugs.kit import Net
+from support import assert_same_run, data, make, straight
+
+
+def detached():
+    return Net(lambda m, x: m.head(m.body(x).detach()), body=nn.Linear(4, 8), head=nn.Linear(8, 3))
+
+
+def test_a_clean_result_says_what_was_checked_and_what_could_not_be():
+    findings = make(valid=None).check()
+    assert findings == []
+    checked, unchecked = repr(findings).split("Not checked:")
+    assert "Nothing was found" in checked and "mixing of samples" in checked
+    assert "leaks (there is no evaluation data)" in unchecked
+
+
+def test_a_model_that_cannot_run_raises_its_own_error():
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        make(nn.Linear(5, 3)).check()
+
+
+def test_lazy_layers_and_a_models_own_attributes_are_left_alone():
+    class Counting(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x) * (1 + self.calls / 10)
+
+    for build in (lambda _: nn.LazyLinear(3), lambda _: Counting(4, 3)):
+        trainer = make(build)
+        trainer.check()
+        trainer.step(3)
+        assert_same_run(trainer, straight(3, model=build))
+
+
+def test_large_data_is_sampled():
+    class Huge(Dataset):
+        reads = 0
+
+        def __len__(self):
+            return 10**6
+
+        def __getitem__(self, index):
+            Huge.reads += 1
+            return torch.randn(4), index % 3
+
+    assert make(train=DataLoader(Huge(), 64)).check() == [] and Huge.reads < 10**6 / 2
+
+
+def test_fit_says_once_that_a_layer_gets_no_gradient(capsys):
+    trainer = make(detached())
+    trainer.fit(3)
+    assert capsys.readouterr().out.count("body.weight, body.bias got no gradient in a whole epoch") == 1
+    frozen = make(detached())
+    frozen.model.body.requires_grad_(False)
+    frozen.fit(3)
+    assert not capsys.readouterr().out
+
+
+def test_another_models_gradients_are_left_alone():
+    teacher = nn.Linear(4, 3)
+    make(loss=lambda outputs, y: (outputs - teacher(data(len(y))[0])).square().mean()).check()
+    assert teacher.weight.grad is None
