@@ -34,6 +34,7 @@ bench: .venv/.test .venv/.bench .side/pretrained/.ready
 	$(BIN)/python -m benchmarks.limits
 	$(BIN)/python -m benchmarks.panel
 	.side/pretrained/bin/python -m benchmarks.pretrained
+	.side/pretrained/bin/python -m benchmarks.bugs
 
 notebooks: .venv/.test
 	$(BIN)/python tools/refresh_notebooks.py notebooks/*.ipynb

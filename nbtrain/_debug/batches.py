@@ -54,7 +54,7 @@ class Batch(NamedTuple):
                 return value
             if isinstance(places, int):
                 return value.select(axis, places)
-            return value.index_select(axis, torch.tensor(places, device=value.device))
+            return value.index_select(axis, torch.tensor(places).to(value.device))
         if isinstance(value, _Samples) or self._has_an_item_each(value):
             return value[places] if isinstance(places, int) else [value[place] for place in places]
         return map_children(lambda item: self.pick(item, places), value)
@@ -104,8 +104,8 @@ def dense_tensors(value: Any) -> list[torch.Tensor]:
     return [
         tensor
         for tensor in tensors_in(value)
-        if type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        if isinstance(tensor, torch.Tensor)
         and tensor.layout is torch.strided
         and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized or tensor.is_complex())
-        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and not torch.nn.parameter.is_lazy(tensor)
     ]

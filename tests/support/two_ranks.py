@@ -108,8 +108,11 @@ def check_a_non_finite_value_on_one_rank_stops_all():
     x, y = data()
     x[25] = torch.inf
     trainer = paired(train=(x, y), shuffle=False, check_finite_data=False)
-    with pytest.raises(NonFiniteError, match="at step 2"):
+    with pytest.raises(NonFiniteError, match="at step 2.*input of row 25 has infinity"):
         trainer.fit()
+    inspection = trainer.inspect()
+    assert sorted(sample.index for sample in inspection.samples) == list(range(16, 32))
+    assert trainer.inspect(1).loss == trainer.last.loss and trainer.check()[0].indices == [25]
     trainer.skip_batch()
     trainer.run_epoch()
     assert all(value.isfinite().all() for value in weights(trainer).values())

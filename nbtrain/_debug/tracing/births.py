@@ -32,6 +32,7 @@ class Births(Watcher):
         self.birth: Birth | None = None
         self.largest = 0.0  # of all finite values that have passed through weights
         self._births = WeakIdKeyDictionary()
+        self._range, self._inherited = (math.nan, math.nan), list[Birth]()  # of the running operation's inputs
         self._nodes: dict[Any, Birth] = {}  # each node of the graph, as the birth that it would be
         self._spoilt_nodes: dict[Any, Birth] = {}
 

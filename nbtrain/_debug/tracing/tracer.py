@@ -132,7 +132,8 @@ class Tracer(TorchFunctionMode):
         try:
             with torch.no_grad():
                 for watcher in self._watchers:
-                    tell(watcher)
+                    with contextlib.suppress(RuntimeError):  # a tensor under vmap, or a quantized one, cannot be read
+                        tell(watcher)
         finally:
             self._is_paused = was_paused
 
