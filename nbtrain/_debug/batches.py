@@ -106,6 +106,6 @@ def dense_tensors(value: Any) -> list[torch.Tensor]:
         for tensor in tensors_in(value)
         if isinstance(tensor, torch.Tensor)
         and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_meta or tensor.is_quantized or tensor.is_complex())
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_complex())
         and not torch.nn.parameter.is_lazy(tensor)
     ]
