@@ -12,7 +12,7 @@ test: .venv/.test
 	$(PYTEST) -m "not slow"
 	OMP_NUM_THREADS=1 $(BIN)/python -m nbtrain.testing -n 2 --dist loadscope notebooks
 
-SIDES := colab coqui-fork coqui-original coqui-tts ipykernel6 marimo models pretrained
+SIDES := colab coqui-fork coqui-original coqui-tts ipykernel6 marimo models pretrained tools
 test-slow: .venv/.test .venv/.browser $(SIDES:%=.side/%/.ready)
 	$(PYTEST) -m slow -rs
 

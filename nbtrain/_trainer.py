@@ -40,7 +40,7 @@ from nbtrain._notices import Notices
 from nbtrain._results import RunResult, StepResult
 from nbtrain._signals import signals
 from nbtrain._step.metrics import Metrics
-from nbtrain._store.branches import Branch, Summary
+from nbtrain._store.branches import Branch, Entry
 from nbtrain._store.exporting import Exporter
 from nbtrain._store.files import Files
 from nbtrain._ui import Display, figure_of
@@ -69,12 +69,13 @@ class Trainer:
         re-iterable of batches.
     loss: `loss(model(x), y)` on `(x, y)` batches. Without it the model brings its own, as Coqui, Hugging Face and
         pythae models do.
-    metrics: "accuracy", "mae", "mse", functions `(outputs, targets) -> value` or torchmetrics; a dict names them.
+    metrics: "accuracy", "f1", "mae", "mse", functions `(outputs, targets) -> value` or torchmetrics; a dict names them.
     optimizer, scheduler: a name, an instance, a function that makes one, or a list of those.
     recipe: a `Recipe` or its name, for models such as GANs and VAEs.
     callbacks: objects with hook methods (see `Callback`), or a `{hook: function}` dict.
     knobs: live settings of your own, as `{name: (value, (low, high), function)}`.
     collate_fn: makes a batch from a list of samples.
+    extra_eval: more evaluation sets by name. Their scores are recorded as "eval/<name>/<metric>".
     config: a `TrainerConfig`, which is copied; or a dict, or a config of Coqui's.
     args: a `TrainingArgs`, to continue a run or to start from saved weights.
 
@@ -108,7 +109,7 @@ class Trainer:
         shuffle: bool = DEFAULT["shuffle"],
         drop_last: bool = DEFAULT["drop_last"],
         check_finite_data: bool = DEFAULT["check_finite_data"],
-        lr: float | list[float] = DEFAULT["lr"],
+        lr: float | list[float] | Mapping[str, float] = DEFAULT["lr"],
         optimizer_params: _Options = DEFAULT["optimizer_params"],
         weight_decay: float | list[float] | None = DEFAULT["weight_decay"],
         lr_scheduler: str | list[str | None] | None = DEFAULT["lr_scheduler"],
@@ -136,6 +137,10 @@ class Trainer:
         display: Literal["auto", "dashboard", "bar", "none"] = DEFAULT["display"],
         save_frozen: bool = DEFAULT["save_frozen"],
         snapshot_disk_mb: float | None = DEFAULT["snapshot_disk_mb"],
+        warmup_steps: int = DEFAULT["warmup_steps"],
+        eval_batches: int | None = DEFAULT["eval_batches"],
+        hparams: Mapping[str, object] = DEFAULT["hparams"],
+        extra_eval: Mapping[str, arguments.Data] | None = None,
         **own_settings: object,
     ) -> None:
         keywords = {**given_keywords(locals()), **own_settings}
@@ -144,7 +149,7 @@ class Trainer:
         self._args = args = TrainingArgs() if args is None else args.copy()
         if args.continue_path and args.restore_path:
             raise ConfigError("Give continue_path to go on with a run or restore_path to start a new one, not both.")
-        given = arguments.Arguments(train_data, eval_data, loss, optimizer, scheduler, recipe, collate_fn)
+        given = arguments.Arguments(train_data, eval_data, loss, optimizer, scheduler, recipe, collate_fn, extra_eval)
         draft, given = settings.gather(coqui.config_in(model) if config is None else config, args, given, keywords)
         listeners, trainer = checked_callbacks(callbacks), weakref.ref(self)
 
@@ -199,12 +204,18 @@ class Trainer:
         self._controller.submit(End("stopped", reason))
 
     def set(self, **values: object) -> None:
-        """Edit the live run: `lr`, `weight_decay`, `grad_clip` or a knob. The edit is recorded and saved.
+        """Edit the live run from the next step on. The edit is recorded, marked in the chart, saved and rewound.
 
-        A schedule goes on, scaled to the new rate. With several optimizers give one value, a list, or a dict by name.
-        An optimizer's first parameter group gets the rate, and its others stay in proportion.
+        lr, weight_decay, grad_clip: with several optimizers one value, a list, or a dict by name. A schedule goes on,
+            scaled to the new rate. The first parameter group gets the rate, and the others stay in proportion. `lr`
+            may also be a dict by submodule, which leaves all others as they are.
+        batch_size: the epoch goes on with its next sample. It also applies to a DataLoader.
+        train_data: other data. Files do not hold it, so after a restart build the trainer with it, or set it again.
+        exclude: the whole list of training rows to leave out; [] takes all back in.
 
-        >>> trainer.set(lr=1e-4)
+        Any knob can be set by its name too.
+
+        >>> trainer.set(lr={"trunk": 1e-5, "head": 1e-3}, exclude=[412, 1077])
         """
         self._controller.submit(Edit(values))
 
@@ -223,14 +234,18 @@ class Trainer:
         self._controller.submit(SkipBatch())
 
     def eval(self, data: arguments.Data | None = None) -> dict[str, float]:
-        """The loss and metrics on `data`, by default `eval_data`. Training is not affected."""
+        """The loss and metrics on `data`, by default `eval_data` and `extra_eval`. Training is not affected."""
         return self._controller.evaluate(data)
 
-    def predict(self, data: arguments.Data) -> Any:
-        """The model's outputs for `data`: one for each sample, in order, on the CPU. Any targets are ignored."""
+    def predict(self, data: arguments.Data, seed: int | None = None) -> Any:
+        """The model's outputs for `data`: one for each sample, in order, on the CPU. Any targets are ignored.
+
+        Random draws in the model and the data are the same in each call. Another `seed` gives other ones.
+        """
+        seed = None if seed is None else count("seed", seed)
         with self._controller.between_steps(), self._loop.journal.holding():
             source = self._builder.source_for(data, in_order=True)
-            return self._builder.parts.evaluator.predict(source, self._controller.before_batch)
+            return self._builder.parts.evaluator.predict(source, self._controller.before_batch, seed)
 
     def test_run(self) -> Any:
         """Run the recipe's or the model's own `test_run`, in eval mode, and return its result."""
@@ -341,8 +356,10 @@ class Trainer:
         else:
             print(self)
 
-    def _summary(self) -> Summary:
-        return self._files.exporter.summary(self.config.run_name, self.history, self._loop.progress)
+    def _as_entry(self) -> Entry:
+        history = self.history._cut(self.history._lengths())
+        summary = self._files.exporter.summary(history, self._loop.progress)
+        return Entry(self.config.run_name, summary, lambda: history, self.output_path)
 
     @property
     def model(self) -> nn.Module:

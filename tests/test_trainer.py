@@ -376,3 +376,13 @@ def test_every_setting_is_a_keyword_that_shows_its_default():
     for name, value in TrainerConfig().serialize().items():
         assert name in ("optimizer", "recipe") or repr(parameters[name].default) == repr(value), name
     assert [name for name, parameter in parameters.items() if parameter.annotation is typing.Any] == []
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_model_trains_and_rewinds():
+    def scripted(config):
+        return torch.jit.script(nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)))
+
+    trainer = straight(8, model=scripted)
+    trainer.rewind(3)
+    assert_same_run(trainer, straight(3, model=scripted))

@@ -326,3 +326,37 @@ def rate_raised_in_mid_run() -> Any:
     trainer.set(lr=1)
     trainer.step(4)
     return trainer.inspect().findings
+
+
+@bug("no_gradient", "generator")
+def fake_detached_for_the_generator_too() -> Any:
+    def run(m: Any, x: Any) -> Any:
+        fake, real = m.discriminator(m.generator(torch.randn(len(x), 8)).detach()), m.discriminator(x)
+        return {
+            "generator_loss": -fake.mean(),
+            "discriminator_loss": (1 + fake).relu().mean() + (1 - real).relu().mean(),
+        }
+
+    model = Net(run, generator=nn.Linear(8, 64), discriminator=nn.Linear(64, 1))
+    return trainer_of(model, TRAIN[0], None, loss=None, recipe="adversarial")
+
+
+@bug("batch_mixing", "lstm")
+def time_first_in_a_model_that_returns_its_loss() -> Any:
+    return trainer_of(rnn(lambda m, x: m.head(m.lstm(x)[0][:, -1]).square().mean()), ROWS[0], None, loss=None)
+
+
+@bug("batch_mixing", "1")
+def slight_mixing_under_bf16() -> Any:
+    return trainer_of(mlp(op(lambda x: x + 0.02 * x.mean(0))), precision="bf16")
+
+
+@bug("unregistered", "scale")
+def parameter_converted_after_it_was_made() -> Any:
+    scale = nn.Parameter(torch.ones(10, dtype=torch.float64)).float()
+    return trainer_of(Net(lambda m, x: m.layers(x) * m.scale, layers=mlp(), scale=scale))
+
+
+@bug("bad_labels", rows=[77])
+def evaluation_label_out_of_range() -> Any:
+    return trainer_of(mlp(), TRAIN, (VALID[0], VALID[1].index_fill(0, torch.tensor(77), 10)))

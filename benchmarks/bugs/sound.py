@@ -206,3 +206,23 @@ def few_possible_inputs() -> Trainer:
 def missing_values_that_the_model_masks() -> Trainer:
     x = TRAIN[0].masked_fill(torch.rand_like(TRAIN[0]) < 0.05, torch.nan)
     return trainer_of(nn.Sequential(op(torch.nan_to_num), mlp()), (x, TRAIN[1]), check_finite_data=False)
+
+
+@sound
+def targets_whose_mean_is_still_being_learnt() -> Trainer:
+    x, y = regression()
+    return trainer_of(nn.Linear(64, 1), (x, y * 0.1 + 30), None, loss=nn.MSELoss(), lr=1e-2)
+
+
+@sound
+def converged_on_the_whole_set() -> Trainer:
+    options = {"loss": nn.MSELoss(), "optimizer": "sgd", "lr": 0.3, "batch_size": 640}
+    return trainer_of(nn.Linear(64, 1), regression(), None, **options)
+
+
+@sound
+def nodes_of_one_graph() -> Trainer:
+    model = Net(lambda m, x: m.layers(m.neighbours @ x), layers=mlp())
+    model.register_buffer("neighbours", 0.8 * torch.eye(200) + 0.2 * torch.eye(200).roll(1, 0))
+    x, y, is_known = TRAIN[0][:200], TRAIN[1][:200], torch.arange(200) < 150
+    return trainer_of(model, [(x, y.where(is_known, -100))], [(x, y.where(~is_known, -100))])

@@ -34,7 +34,7 @@ _Optimizer = str | Optimizer | Callable[..., Any]
 Optimizers = _Optimizer | Sequence[_Optimizer] | Mapping[str, _Optimizer]
 _Scheduler = str | LRScheduler | Callable[..., Any]
 Schedulers = _Scheduler | Sequence[_Scheduler | None] | Mapping[str, _Scheduler | None]
-RecipeArgument = str | Recipe | type[Recipe]
+RecipeArgument = str | Recipe | type[Recipe] | Callable[[Any, Any], Any]
 KnobArgument = tuple[float, tuple[float, float], Callable[[Any], object]] | Mapping[str, object]
 Collate = Callable[[list[Any]], Any]
 
@@ -50,3 +50,4 @@ class Arguments:
     scheduler: Schedulers | None
     recipe: RecipeArgument | None
     collate_fn: Collate | None
+    extra_eval: Mapping[str, Data] | None = None

@@ -11,14 +11,17 @@ from torch import nn
 from nbtrain._build import checks, optimizers
 from nbtrain._build.arguments import Arguments, Model
 from nbtrain._build.changes import Fingerprint, refit
-from nbtrain._build.hooks import listeners_of, stateful_by_name
+from nbtrain._build.data_edits import DataEdits, Shelf
+from nbtrain._build.hooks import averages_of, listeners_of, stateful_by_name
 from nbtrain._build.knobs import Knob
 from nbtrain._build.parts import Parts, Sources, Target, steps_in_epoch
 from nbtrain._build.settings import OF_DATA, OF_OPTIMIZER, OF_RECIPE, OF_SCHEDULE, Draft, base_settings
 from nbtrain._build.sources import build_sources, source_for
 from nbtrain._build.structure import Structure
 from nbtrain._compat import coqui
+from nbtrain._compat.lightning.modules import is_data_module, loader_in
 from nbtrain._config import TrainerConfig, TrainingArgs
+from nbtrain._config.values import jsonable
 from nbtrain._errors import ConfigError
 from nbtrain._hardware import devices
 from nbtrain._hardware.placing import Placer
@@ -55,7 +58,8 @@ class Builder:
     ) -> None:
         self.given, self.draft, self._trainer, self._notices = given, draft, trainer, notices
         self.structure = Structure((), ())  # the same object for as long as the layers are the same
-        config = draft.config
+        self.shelf, config = Shelf(given.train_data), draft.config
+        self._data_module = given.train_data if is_data_module(given.train_data) else None
         hardware = devices.first_hardware(config.device, model if isinstance(model, nn.Module) else None, args, notices)
         drawn = int(torch.randint(2**31, (), device="cpu")) if config.training_seed is None else config.training_seed
         vars(config)["training_seed"] = seed = hardware.ranks.gather(drawn)[0]
@@ -83,6 +87,7 @@ class Builder:
                 callbacks=(),
             )
         )
+        self.bind_recipe()
 
     def _made_model(self, recipe: Recipe, model: Model, seed: int, hardware: devices.Hardware) -> nn.Module:
         bind(recipe, Context(self._trainer, self.draft.config, None, self.given.train_data, self.given.eval_data))
@@ -106,18 +111,32 @@ class Builder:
         )
         for module in objective.criteria():
             module.to(parts.hardware.device)
-        objective.metrics.prepare(parts.hardware.device, is_gathered=parts.hardware.ranks.size > 1)
+        objective.metrics.prepare(parts.hardware.device, objective.criterion, is_gathered=parts.hardware.ranks.size > 1)
         self._use(dataclasses.replace(parts, objective=objective, callbacks=tuple(callbacks)))
+        if theirs := jsonable(dict(objective.conventions.hparams())):
+            vars(self.draft.config)["hparams"] = {**theirs, **self.draft.config.hparams}
+            self.draft.in_code.add("hparams")
         self.draft.config._check()
         self.take(self.rebuilt(self.draft.config, OF_DATA | OF_OPTIMIZER | {"precision"}, is_first=True))
         self.draft.mark_seen()
         for knob in parts.knobs.values():
             knob.apply(knob.initial)
+        if self.parts.data.train is not None:
+            with KeptRandomState(parts.hardware.accelerators):
+                seed_all(derive(parts.seed, "start"), 0, parts.hardware.accelerators)
+                self.parts.objective.conventions.start()
         asked = set() if is_continued else self.draft.in_code - set(coqui.unchanged_fields(self.draft.config))
         checks.report_unused_settings(self.parts, given, asked, self._notices)
+        checks.report_redeclared(self.draft.config, self._notices)
 
     def rebuilt(
-        self, config: TrainerConfig, changed: Collection[str], *, is_first: bool = False, columns: Columns | None = None
+        self,
+        config: TrainerConfig,
+        changed: Collection[str],
+        *,
+        is_first: bool = False,
+        columns: Columns | None = None,
+        edits: DataEdits | None = None,
     ) -> Parts:
         """Parts for these settings, which share with the present ones whatever the changed names do not affect.
 
@@ -136,9 +155,17 @@ class Builder:
             objective = dataclasses.replace(objective, precision=precision)
         self._bind(config, objective, data, settings)
         has_own_keys = objective.conventions.builds_loaders_from_config and not names <= set(settings._names())
-        columns = columns or data.columns
-        if names & (OF_DATA | OF_RECIPE) or has_own_keys or columns != data.columns:
-            data = build_sources(given, settings, objective, columns, seed, hardware.ranks.size)
+        columns, edits = columns or data.columns, edits or data.edits
+        if (
+            names & (OF_DATA | OF_RECIPE)
+            or has_own_keys
+            or (columns, edits) != (data.columns, data.edits)
+            or data.is_missing == self.shelf.has(edits.label)
+        ):
+            is_there = self.shelf.has(edits.label)
+            used, train_data = (edits, self.shelf.get(edits.label)) if is_there else (DataEdits(), given.train_data)
+            data = build_sources(given, settings, objective, columns, seed, hardware.ranks.size, used, train_data)
+            data = dataclasses.replace(data, edits=edits, is_missing=not is_there)
             self._bind(config, objective, data, settings)
         if is_first:
             self._materialise(objective, data.train)
@@ -188,7 +215,7 @@ class Builder:
         objective = dataclasses.replace(parts.objective, placer=placer, precision=precision)
         for module in objective.criteria() if hardware.device != parts.hardware.device else ():
             module.to(hardware.device)
-        objective.metrics.prepare(hardware.device, is_gathered=hardware.ranks.size > 1)
+        objective.metrics.prepare(hardware.device, objective.criterion, is_gathered=hardware.ranks.size > 1)
         if parts.groups and refits:
             hardware.ranks.follow_first([p for p in model.parameters() if p not in before.names])
             wanted = optimizers.wanted_parameters(recipe.get_parameter_groups(), model, len(parts.groups))
@@ -211,6 +238,7 @@ class Builder:
         """A source for data that is given to one call."""
         parts = self.parts
         common = (self.given, parts.settings, parts.objective, parts.data.columns)
+        data = loader_in(data, "predict_dataloader" if options.get("in_order") else "val_dataloader")
         return source_for(data, "data", *common, once=True, sharded=parts.hardware.ranks.size > 1, **options)
 
     def _use(self, parts: Parts) -> None:
@@ -222,8 +250,11 @@ class Builder:
     def _bind(self, config: TrainerConfig, objective: Objective, data: Sources, settings: TrainerConfig) -> None:
         per_epoch = steps_in_epoch(data.train, settings.grad_accum_steps * self.parts.hardware.ranks.size)
         samples = None if data.train is None else data.train.samples
-        known = (self._trainer, config, objective.model, self.given.train_data, self.given.eval_data)
-        bind(objective.recipe, Context(*known, per_epoch, samples))
+        known = (self._trainer, config, objective.model, self.shelf.get(data.edits.label), self.given.eval_data)
+        ranks, batches = self.parts.hardware.ranks, None if data.train is None else data.train.length
+        bind(
+            objective.recipe, Context(*known, per_epoch, samples, batches, ranks.size, ranks.gather, self._data_module)
+        )
 
     def _changed(self, **changes: Any) -> Parts:
         kept = ("settings", "seed", "hardware", "objective", "modes", "data", "groups", "target", "knobs", "callbacks")
@@ -232,12 +263,14 @@ class Builder:
     def _assembled(self, **basics: Any) -> Parts:
         """Parts from those that are built, with those that are derived from them."""
         objective, groups, hardware = basics["objective"], basics["groups"], basics["hardware"]
+        averages = averages_of(basics["callbacks"], self._trainer)
         return Parts(
             **basics,
             listeners=listeners_of(objective, groups, basics["callbacks"]),
             stateful=stateful_by_name(objective, basics["callbacks"], self._trainer),
+            averages=averages,
             updater=Updater(objective, groups, hardware),
-            evaluator=Evaluator(objective, groups, hardware, basics["seed"], self._notices),
+            evaluator=Evaluator(objective, groups, hardware, basics["seed"], self._notices, averages),
         )
 
     def _materialise(self, objective: Objective, train: Source | None) -> None:

@@ -13,6 +13,7 @@ from nbtrain._nested import unwrap
 from nbtrain._notices import Notices
 from nbtrain._step.groups import Group
 from nbtrain.optim._configured import can_fuse
+from nbtrain.optim._submodules import SUBMODULE, Names, names_in, owner_of, submodules_of
 
 _FORM = operator.attrgetter("shape", "dtype", "device", "requires_grad")
 _SHAPE, _VERSION = operator.attrgetter("shape"), operator.attrgetter("_version")
@@ -60,6 +61,7 @@ class Fingerprint:
             list(map(_FORM, self._tensors)),
             list(map(torch.Tensor.stride, self._dense)),
             list(map(len, self._buffers)),
+            [len(optimizer.param_groups) for optimizer in self._optimizers],
             list(map(type, self._lazy)),
         )
 
@@ -70,7 +72,9 @@ def refit(
     """Follow a change of the model. `wanted` has the parameters that the recipe now gives this group."""
     optimizer = group.optimizer
     names: dict[Any, str] = {p: name for name, p in unwrap(model).named_parameters()}
-    if group.built.by_trainer:
+    if group.built.by_trainer and submodules_of(optimizer):
+        _take_in_by_submodule(group, wanted, names_in(model), before)
+    elif group.built.by_trainer:
         _take_in(group, wanted, names, before)
     group.follow_parameter_groups()
     resized = [p for p in group.parameters if before.shapes.get(p, p.shape) != p.shape]
@@ -103,6 +107,25 @@ def _take_in(group: Group, wanted: Sequence[nn.Parameter], names: dict[Any, str]
         part["params"][:] = [new for old, new in pairs if new is old or (new is not None and new not in owned)]
     for parameter in gone:
         getattr(group.optimizer, "state", {}).pop(parameter, None)
+
+
+def _take_in_by_submodule(group: Group, wanted: Sequence[nn.Parameter], names: Names, before: Fingerprint) -> None:
+    parts, owned = group.optimizer.param_groups, set(group.parameters)
+    homes = {before.names[p]: part for part in parts for p in part["params"] if p in before.names}
+    for part in parts:
+        for parameter in [p for p in part["params"] if p in before.names and p not in names]:
+            getattr(group.optimizer, "state", {}).pop(parameter, None)
+        part["params"][:] = [p for p in part["params"] if p not in before.names or p in names]
+    for parameter in (p for p in wanted if p not in owned and p not in before.names):
+        own, submodules = names.get(parameter, [""]), submodules_of(group.optimizer)
+        if own[0] in homes:
+            homes[own[0]]["params"].append(parameter)
+        elif not group.built.takes_all:
+            continue
+        elif (owner := owner_of(own, submodules)) in submodules:
+            parts[submodules.index(owner)]["params"].append(parameter)
+        else:
+            group.optimizer.add_param_group({"params": [parameter], "lr": min(group.rates()), SUBMODULE: ""})
 
 
 def _parameters(parts: Iterable[dict[str, Any]]) -> list[Any]:

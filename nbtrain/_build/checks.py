@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from nbtrain._build.arguments import Arguments
 from nbtrain._build.parts import Parts
 from nbtrain._compat import coqui
+from nbtrain._config import TrainerConfig
 from nbtrain._errors import ConfigError, some
 from nbtrain._nested import unwrap
 from nbtrain._notices import Notices
 from nbtrain._step.groups import Group, alternate
 from nbtrain._step.objective import Objective
+from nbtrain.optim._submodules import submodules_of
 
 
 def check_update(parts: Parts) -> None:
@@ -24,8 +26,8 @@ def check_update(parts: Parts) -> None:
             raise ConfigError("An optimizer that takes a closure must be the only one, or alternate with the others.")
     if objective.conventions.steps_own_optimizers and parts.batches_per_step > 1:
         raise ConfigError(
-            "The model's optimize() steps its own optimizers, so nbtrain cannot accumulate its gradients or sum them "
-            "over ranks. Use one process and grad_accum_steps=1, or give the model a train_step instead."
+            "The model steps its own optimizers, in optimize() or with automatic_optimization = False, so nbtrain "
+            "cannot accumulate its gradients or sum them over ranks. Use one process and grad_accum_steps=1."
         )
 
 
@@ -59,7 +61,10 @@ def report_ownership(objective: Objective, groups: Sequence[Group], notices: Not
 
 def report_unused_settings(parts: Parts, given: Arguments, asked: set[str], notices: Notices) -> None:
     is_made_elsewhere = given.optimizer is not None or coqui.config_in(unwrap(parts.objective.model)) is not None
+    is_made_elsewhere |= parts.objective.conventions.makes_own_optimizers
     for name in sorted({"lr", "weight_decay"} & asked) if is_made_elsewhere else ():
+        if name == "lr" and any(submodules_of(group.optimizer) for group in parts.groups):
+            continue
         value, own = getattr(parts.settings, name), [group.built.defaults.get(name) for group in parts.groups]
         if value is not None and own != (value if isinstance(value, list) else [value] * len(own)):
             notices.say(
@@ -73,3 +78,12 @@ def report_unused_settings(parts: Parts, given: Arguments, asked: set[str], noti
             "batch_size is not used: the items of a list are taken for batches. If they are samples, pass "
             "collate_fn=torch.utils.data.default_collate."
         )
+
+
+def report_redeclared(config: TrainerConfig, notices: Notices) -> None:
+    for name in sorted(config._redeclared() - {"hparams"}):
+        if config[name]:
+            notices.say(
+                f"{type(config).__name__} declares {name} itself, so nbtrain leaves it to your code. To have nbtrain "
+                f"use it, remove that field and pass {name}= to Trainer."
+            )

@@ -1,15 +1,19 @@
 """Who listens to each hook: the recipe, the model, the criteria, the optimizers and the callbacks, in that order."""
 
+import functools
 import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+from nbtrain._compat.conventions import BEFORE_EPOCH_END
+from nbtrain._compat.lightning.modules import is_lightnings
 from nbtrain._errors import ConfigError, unknown
 from nbtrain._nested import deep_copy, has_state, unwrap
 from nbtrain._step.groups import Group
 from nbtrain._step.objective import Objective
+from nbtrain._step.switching import Average
 
 HOOKS = (
     "on_init_start",
@@ -41,6 +45,8 @@ def checked_callbacks(given: Any) -> list[Any]:
 def _checked(callback: Any) -> Any:
     if isinstance(callback, type):
         raise ConfigError(f"callbacks has the class {callback.__name__}; pass an instance: {callback.__name__}(...).")
+    if is_lightnings(callback):
+        raise ConfigError(f"{type(callback).__name__} is a callback of Lightning's. Use those in nbtrain.callbacks.")
     is_dict = type(callback) is dict
     names = list(callback) if is_dict else [name for name in dir(callback) if name.startswith("on_")]
     for name in names:
@@ -60,8 +66,10 @@ def _checked(callback: Any) -> Any:
 def listeners_of(objective: Objective, groups: Sequence[Group], callbacks: Iterable[Any]) -> Listeners:
     model, criterion = unwrap(objective.model), objective.criterion
     criteria = criterion if isinstance(criterion, list) else [criterion]
-    parts = [objective.recipe, model, *criteria, *(group.optimizer for group in groups)]
-    listeners: dict[str, list[Listener]] = {hook: [] for hook in HOOKS}
+    adapted = objective.conventions.listeners()
+    parts = [objective.recipe, *[model] * (adapted is None), *criteria, *(group.optimizer for group in groups)]
+    listeners: dict[str, list[Listener]] = {hook: [] for hook in (*HOOKS, BEFORE_EPOCH_END)}
+    listeners |= {hook: [listener] for hook, listener in (adapted or {}).items()}
     for owner in {id(owner): owner for owner in (*parts, *callbacks) if owner is not None}.values():
         is_callback = not any(owner is part for part in parts)
         for hook in HOOKS:
@@ -91,18 +99,31 @@ def stateful_by_name(objective: Objective, callbacks: Iterable[Any], trainer: Ca
     # The class weights of torch's own losses are settings of the code, and not state.
     criteria = [one for one in objective.criteria() if not type(one).__module__.startswith("torch.nn.modules.loss")]
     found, counts = {}, Counter[str]()
-    for part in filter(has_state, (objective.recipe, *(one for one in criteria if one.state_dict()), *callbacks)):
+    for part in filter(
+        has_state,
+        (objective.recipe, objective.conventions.memory, *(one for one in criteria if one.state_dict()), *callbacks),
+    ):
         name = type(part).__name__
         counts[name] += 1
         found[name if counts[name] == 1 else f"{name} {counts[name]}"] = Stateful(part, trainer)
     return found
 
 
+def averages_of(callbacks: Iterable[Any], trainer: Callable[[], Any]) -> tuple[Average, ...]:
+    found = filter(_is_an_average, callbacks)
+    return tuple(functools.partial(lambda one: one.applied(trainer=trainer()), callback) for callback in found)
+
+
+def _is_an_average(callback: Any) -> bool:
+    """Whether it has weights of its own for evaluation."""
+    return _has_argument(getattr(callback, "applied", None), "trainer")
+
+
 class Stateful:
     """A part with a state. One that serves several trainers takes `trainer` in `state_dict` and `load_state_dict`."""
 
     def __init__(self, part: Any, trainer: Callable[[], Any]) -> None:
-        self._part = part
+        self._part, self.is_an_average = part, _is_an_average(part)
         takes_trainer = all(_has_argument(getattr(part, name), "trainer") for name in ("state_dict", "load_state_dict"))
         self._options = (lambda: {"trainer": trainer()}) if takes_trainer else dict
         start = getattr(part, "on_train_step_start", None)
@@ -119,5 +140,5 @@ class Stateful:
 
 
 def _has_argument(method: Any, name: str) -> bool:
-    code = getattr(method, "__code__", None)
+    code = getattr(inspect.unwrap(method), "__code__", None)
     return code is not None and name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]

@@ -10,12 +10,20 @@ from torch.optim import Optimizer
 
 from nbtrain._build.arguments import Arguments
 from nbtrain._config import TrainerConfig
-from nbtrain._errors import ConfigError, unknown
+from nbtrain._errors import ConfigError, some, unknown
 from nbtrain._nested import sketch
 from nbtrain._notices import Notices
 from nbtrain._step.groups import Built, Group
 from nbtrain._step.objective import Objective
-from nbtrain.optim._configured import cadence_notice, configured_optimizer, configured_scheduler, counts_updates, pick
+from nbtrain.optim._configured import (
+    cadence_notice,
+    configured_optimizer,
+    configured_scheduler,
+    counts_updates,
+    pick,
+    rising_notice,
+)
+from nbtrain.optim._submodules import SUBMODULE, check_submodules, names_in, owner_of, split
 from nbtrain.recipes import Recipe
 
 Named = dict[str, list[nn.Parameter]]
@@ -38,18 +46,45 @@ def build_groups(
     if len(named) > 1 and len(optimizers) != len(named):
         raise ConfigError(f"The recipe has the groups {list(named)}, but there are {len(optimizers)} optimizers.")
     names = list(named) if len(named) == len(optimizers) else [str(index) for index in range(len(optimizers))]
+    is_ours = given.optimizer is not None or not objective.conventions.makes_own_optimizers
+    if isinstance(config.lr, dict) and is_ours and not any(one in _listed(given.optimizer) for one in optimizers):
+        _split_by_submodule(dict(zip(names, optimizers, strict=True)), config.lr, objective.model, notices)
     schedulers = _schedulers(given.scheduler, config, recipe, optimizers, names, steps_per_epoch)
     wanted, groups = wanted_parameters(named, objective.model, len(names)), []
     for index, (name, optimizer, scheduler) in enumerate(zip(names, optimizers, schedulers, strict=True)):
         is_users = any(optimizer is one for one in _listed(given.optimizer))
         built = Built.of(optimizer, scheduler, by_trainer=not is_users, wanted=wanted[index])
         by_name = isinstance(given.scheduler, type) or pick(config.lr_scheduler, index, len(names), "lr_scheduler")
-        per_update = counts_updates(config, scheduler)
-        groups.append(Group(name, optimizer, scheduler, built, per_update=per_update, holds=bool(by_name)))
+        pace = objective.conventions.pace_of(scheduler)
+        per_update = counts_updates(config, scheduler) if pace is None else pace.per_update
+        groups.append(Group(name, optimizer, scheduler, built, per_update=per_update, holds=bool(by_name), pace=pace))
         groups[-1].fit_state_to_parameters()  # the model may have been moved since the user's optimizer last stepped
-        if guess := cadence_notice(config, scheduler):
-            notices.once(guess)
+        if pace is None and (text := rising_notice(config, index, len(names)) or cadence_notice(config, scheduler)):
+            notices.once(text)
     return tuple(groups)
+
+
+def _split_by_submodule(
+    optimizers: Mapping[str, Any], lr: dict[str, float], model: nn.Module, notices: Notices
+) -> None:
+    """Before the schedules are built, so that each parameter group has its own from the start."""
+    names, several = names_in(model), optimizers if len(optimizers) > 1 else {}
+    asked = {name: rate for name, rate in lr.items() if name not in several}
+    check_submodules(asked, optimizers.values(), names)
+    unnamed = []
+    for name, optimizer in optimizers.items():
+        if any(owner_of(names.get(p, []), asked) for part in optimizer.param_groups for p in part["params"]):
+            split(optimizer, asked, names)
+        rest = lr[name] if name in lr and several else pick(lr, 0, 1, "lr")
+        for part in optimizer.param_groups:
+            part["lr"] = asked[part[SUBMODULE]] if part.get(SUBMODULE) else rest
+            if not part.get(SUBMODULE) and "" not in lr and not (several and name in lr):
+                unnamed += [names[p][0] for p in part["params"] if p.requires_grad and p in names]
+    if unnamed:
+        notices.once(
+            f"lr gives no rate for {some(unnamed, 4)}, so they train at the lowest, {min(lr.values()):g}. To choose "
+            'one, name their submodule, or give the key "" for all the rest.'
+        )
 
 
 def wanted_parameters(named: Named, model: nn.Module, count: int) -> list[list[nn.Parameter]]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from nbtrain._build.data_edits import DataEdits
 from nbtrain._build.hooks import Listeners
 from nbtrain._build.knobs import Knob
 from nbtrain._config import TrainerConfig
@@ -12,6 +13,7 @@ from nbtrain._step.evaluation import Evaluator
 from nbtrain._step.groups import Group
 from nbtrain._step.modes import Modes
 from nbtrain._step.objective import Objective
+from nbtrain._step.switching import Average
 from nbtrain._step.updater import Updater
 from nbtrain.data._frames import Columns
 from nbtrain.data._sources import Source
@@ -34,6 +36,9 @@ class Sources:
     train: Source | None = None
     valid: Source | None = None
     columns: Columns = field(default_factory=dict)  # of the frames that the run trains on
+    extra: Mapping[str, Source] = field(default_factory=dict)  # further evaluation sets
+    edits: DataEdits = field(default_factory=DataEdits)
+    is_missing: bool = False  # a loaded run was training on data that this trainer lacks; `train` only stands in
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +55,7 @@ class Parts:
     callbacks: tuple[Any, ...]
     listeners: Listeners
     stateful: Mapping[str, Any]  # the recipe, criteria and callbacks that have a state, by the name it is saved under
+    averages: tuple[Average, ...]
     updater: Updater
     evaluator: Evaluator
 

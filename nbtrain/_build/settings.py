@@ -20,7 +20,7 @@ from nbtrain._nested import sketch
 LOCAL = {"device", "display", "output_path"}  # they belong to this machine, so saved values are not taken
 OF_DATA = {"batch_size", "eval_batch_size", "shuffle", "drop_last", "check_finite_data", "training_seed"}
 OF_OPTIMIZER = {"optimizer", "optimizer_params", "lr", "weight_decay"}
-OF_SCHEDULE = {"lr_scheduler", "lr_scheduler_params", "scheduler_after_epoch"}
+OF_SCHEDULE = {"lr_scheduler", "lr_scheduler_params", "scheduler_after_epoch", "warmup_steps"}
 OF_RECIPE = {"recipe", "recipe_params"}
 FIXED = (OF_OPTIMIZER | OF_SCHEDULE | OF_RECIPE | {"device", "training_seed"}) - set(LIVE)
 # The settings that can change and that decide how a run goes. A rewind puts them back.
@@ -36,6 +36,7 @@ OF_THE_LINE = (
     "run_eval_steps",
     "target_loss",
     "target_mode",
+    "eval_batches",
 )
 _FIELDS = TrainerConfig._names()
 
@@ -79,6 +80,11 @@ class Draft:
                 self.in_code.add(name)
                 self.before_hooks.pop(name, None)
 
+    def take_edit(self, name: str, value: Any) -> None:
+        """`set` has changed a setting."""
+        self.note_assignments([name], by_hook=True)
+        self._seen[name] = vars(self.config)[name] = value
+
     def become(self, config: TrainerConfig, before_hooks: dict[str, Any]) -> None:
         """Take another config's values, so that the user's reference to this one stays good."""
         vars(self.config).update(vars(config))
@@ -96,7 +102,7 @@ class Draft:
             values = jsonable(self.config.serialize())
         except Exception:  # a subclass's own method has failed
             values = TrainerConfig.serialize(self.config)
-        return {**values, **settings.serialize()}
+        return {**values, **{k: v for k, v in settings.serialize().items() if k not in self.config._unread}}
 
 
 def _differs(one: Any, other: Any) -> bool:
@@ -111,7 +117,9 @@ def base_settings(
 ) -> TrainerConfig:
     """A copy of the fields that nbtrain itself reads. Given `earlier` ones, only those that have changed are new."""
     origins = {name: config if earlier is None or name in changed else earlier for name in _FIELDS}
-    return TrainerConfig(**{name: copy.copy(vars(origin)[name]) for name, origin in origins.items()})
+    return TrainerConfig(
+        **{name: copy.copy(vars(origin)[name]) for name, origin in origins.items() if name not in config._unread}
+    )
 
 
 def gather(config: Any, args: TrainingArgs, given: Arguments, keywords: dict[str, Any]) -> tuple[Draft, Arguments]:
@@ -138,15 +146,18 @@ def gather(config: Any, args: TrainingArgs, given: Arguments, keywords: dict[str
     if keywords.get("precision"):
         keywords.setdefault("mixed_precision", True)
     asked = config._with(keywords)
+    asked._unread -= keywords.keys() - asked._redeclared()
     result, in_code = asked.copy(), {*asked._given, *asked._extra}
     if args.continue_path:
         folder = Path(args.continue_path).expanduser()
         if (file := (folder if folder.is_dir() else folder.parent) / "config.json").is_file():
-            saved = result._translate(read_json(file))
+            result._unread |= result._unread_in(contents := read_json(file))
+            saved = result._translate(contents)
             names = adoptable(saved, given, in_code, file)
             result._absorb({k: v for k, v in saved.items() if k in names or not result.has(k)}, file)
     if args.config_path:
-        values = result._translate(read_json(args.config_path))
+        result._unread |= result._unread_in(contents := read_json(args.config_path)) - in_code
+        values = result._translate(contents)
         result._absorb({key: value for key, value in values.items() if key not in in_code}, args.config_path)
     return Draft(result, {*result._given, *in_code}), given
 

@@ -14,7 +14,7 @@ class Structure:
 
     def __init__(self, roots: Sequence[nn.Module], groups: Sequence[Group]) -> None:
         modules = [module for root in roots for module in root.modules()]
-        self._modules = [(m, type(m), dict(m._modules), dict(m._parameters), set(m._buffers)) for m in modules]
+        self._modules = [(m, type(m), dict(m._modules), dict(m._parameters), set(dict(m._buffers))) for m in modules]
         self._members = [[list(part["params"]) for part in group.optimizer.param_groups] for group in groups]
         parameters = [p for m in modules for p in m._parameters.values() if p is not None]
         self._forms = [(p, p.shape, p.dtype) for p in parameters if not nn.parameter.is_lazy(p)]
@@ -35,7 +35,8 @@ class Structure:
     def can_be_put(self) -> bool:
         """Not if a layer has since been rebuilt from within, as pruning and weight norm do."""
         return all(
-            (type(module), module._parameters.keys(), module._buffers.keys()) == (kind, parameters.keys(), buffers)
+            (type(module), dict(module._parameters).keys(), dict(module._buffers).keys())
+            == (kind, parameters.keys(), buffers)
             for module, kind, _, parameters, buffers in self._modules
         )
 

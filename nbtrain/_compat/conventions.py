@@ -1,7 +1,19 @@
 """What a library's models expect of a trainer, beyond what a recipe can say."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+BEFORE_EPOCH_END = "before_epoch_end"  # a hook for adapters only: after the evaluation, before schedules step
+
+
+class Pace(NamedTuple):
+    """When a model's own schedulers step."""
+
+    step: (
+        Callable[[bool], None] | None
+    )  # steps those that are due after an update, or else an epoch; None: the model does
+    per_update: bool
 
 
 class Conventions:
@@ -9,7 +21,62 @@ class Conventions:
 
     alternates_within_batches = False  # with accumulation, every optimizer has its pass before the next batch
     steps_own_optimizers = False  # `optimize` makes the whole update
+    makes_own_optimizers = False  # so the settings for optimizers are not used
     builds_loaders_from_config = False  # so they are built again when any key of the config changes
+    memory: Any = None  # a further part of the run's state
+    first_batch = 0  # of the step under way, among this rank's batches of the epoch
+    batch_number = 0  # within that step, or within an evaluation
+    _is_kept = False
+
+    def listeners(self) -> Mapping[str, Callable[[Any], object]] | None:
+        """What listens to hooks in place of the model's own methods of those names."""
+        return None
+
+    def start(self) -> None:
+        """The trainer is built, and has training data. No run is loaded yet."""
+
+    def hparams(self) -> Mapping[str, Any]:
+        return {}
+
+    def pace_of(self, scheduler: Any) -> Pace | None:
+        return None
+
+    def mark(self) -> Callable[[], None] | None:
+        """A function that puts `memory` back as it is now."""
+        return None
+
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        """What the block does to `memory` is undone, except within `unless_it_fails`."""
+        undo, was_kept, self._is_kept = None if self._is_kept else self.mark(), self._is_kept, False
+        try:
+            yield
+        finally:
+            self._is_kept = was_kept
+            if undo is not None:
+                undo()
+
+    @contextlib.contextmanager
+    def unless_it_fails(self) -> Iterator[None]:
+        undo, self._is_kept = self.mark(), True
+        try:
+            yield
+        except BaseException:
+            if undo is not None:
+                undo()
+            raise
+        finally:
+            self._is_kept = False
+
+    def begin_pass(self, phase: str) -> None:
+        """Of "validation" or "predict"."""
+
+    def end_pass(self) -> dict[str, float]:
+        """After its last batch. Returns further scores."""
+        return {}
+
+    def leave_pass(self) -> None:
+        """However it has ended."""
 
     def as_listener(self, method: Callable[[Any], object]) -> Callable[[Any], object]:
         """One of the model's own hook methods, as a function of our trainer."""
@@ -23,6 +90,9 @@ class Conventions:
         return batch
 
     def before_backward(self, losses: dict[str, Any]) -> None:
+        pass
+
+    def after_backward(self) -> None:
         pass
 
     def before_clipping(self) -> None:

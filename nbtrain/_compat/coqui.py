@@ -13,6 +13,7 @@ from typing import Any
 import coqpit
 
 from nbtrain._config import TrainerConfig
+from nbtrain._config.fields import LATER
 from nbtrain._config.values import copied, field_values, jsonable
 from nbtrain._nested import comes_from, unwrap
 
@@ -52,6 +53,7 @@ def as_settings(config: coqpit.Coqpit) -> TrainerConfig:
     declared = field_values(original)
     others = {name: value for name, value in vars(original).items() if not name.startswith("_")}
     settings = TrainerConfig()
+    settings._unread |= {*others, *declared} & set(LATER)
     settings._absorb({**others, **declared}, check_spelling=False)
     settings._original = original
     return settings
@@ -70,7 +72,8 @@ def unchanged_fields(settings: TrainerConfig) -> dict[str, Any]:
     """Those of our settings that the user's class declares and that still have its values, as it spelt them."""
     if settings._original is None:
         return {}
-    declared = {k: v for k, v in field_values(settings._original).items() if k in settings._names() and v is not None}
+    names = set(settings._names()) - settings._unread
+    declared = {k: v for k, v in field_values(settings._original).items() if k in names and v is not None}
     first = TrainerConfig().deserialize(declared)
     return {name: value for name, value in declared.items() if jsonable(first[name]) == jsonable(settings[name])}
 

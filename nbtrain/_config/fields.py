@@ -1,6 +1,7 @@
 """`TrainerConfig` and `TrainingArgs`. Coqpit cannot read postponed annotations, so this module has none."""
 
 import argparse
+import inspect
 import json
 import math
 import re
@@ -25,8 +26,12 @@ _LEAST = {
     "save_n_checkpoints": 1,
     "snapshot_budget_mb": 0,
     "snapshot_disk_mb": 0,
+    "warmup_steps": 0,
+    "eval_batches": 1,
 }
 LIVE = ("lr", "weight_decay", "grad_clip")  # the settings that `Trainer.set` edits
+# Programs and files from before these were settings may use the names for something of their own.
+LATER = ("warmup_steps", "eval_batches", "hparams")
 _NAMES = ("optimizer", "lr_scheduler", "recipe")
 _OPTIONS = ("optimizer_params", "lr_scheduler_params", "recipe_params")
 
@@ -48,7 +53,7 @@ class TrainerConfig(Settings):
     eval_batch_size: int | None = None
     shuffle: bool = True
     check_finite_data: bool = True
-    lr: float | list[float] = 1e-3
+    lr: float | list[float] | dict[str, float] = 1e-3
     optimizer: str | list[str] = "adam"
     optimizer_params: dict | list[dict] = field(default_factory=dict)
     weight_decay: float | list[float] | None = None
@@ -79,13 +84,25 @@ class TrainerConfig(Settings):
     drop_last: bool = False
     save_frozen: bool = True
     snapshot_disk_mb: float | None = None
+    warmup_steps: int = 0
+    eval_batches: int | None = None
+    hparams: dict = field(default_factory=dict)
+
+    @classmethod
+    def _redeclared(cls) -> set[str]:
+        subclasses = cls.__mro__[: cls.__mro__.index(TrainerConfig)]
+        return {name for name in LATER for kind in subclasses if name in inspect.get_annotations(kind)}
+
+    def _unread_in(self, data: Mapping[str, Any]) -> set[str]:
+        is_mozillas, is_of_first_release = "noam_schedule" in data, "nbtrain" in data and "hparams" not in data
+        return {name for name in LATER if name in data and (is_mozillas or is_of_first_release)}
 
     def _check(self) -> None:
         super()._check()
         values = vars(self)
         for name, least in _LEAST.items():
-            value = values[name]
-            items = value if isinstance(value, list) else [value]
+            value = None if name in self._unread else values[name]
+            items = list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else [value]
             if not items or not all(item is None or (math.isfinite(item) and item >= least) for item in items):
                 raise ConfigError(f"{name} must be a finite number, {least} or more; got {value!r}.")
         for name in _NAMES:

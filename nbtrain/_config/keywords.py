@@ -37,6 +37,8 @@ def assignment_notice(
     if name in knobs or name in LIVE or name == "learning_rate":
         keyword = "lr" if name == "learning_rate" else name
         return "" if _is_same(value, settings.get(keyword)) else f"{ignored} Use trainer.set({keyword}=...)."
+    if name == "train_data":
+        return "" if value is arguments.get(name) else f"{ignored} Use trainer.set(train_data=...)."
     if name in arguments or name in ("metrics", "callbacks"):
         advice = f"trainer.set(...) changes {', '.join(LIVE)} and knobs; for this, build a new Trainer and load()."
         return "" if value is arguments.get(name) else f"{ignored} {advice}"

@@ -67,6 +67,8 @@ def convert(value: Any, kind: Any) -> Any:
     if origin is dict:
         if not isinstance(value, Mapping):
             raise Mismatch
+        if options == (str, float):
+            return {convert(key, str): convert(item, float) for key, item in value.items()}
         return dict(value)
     if isinstance(kind, type) and dataclasses.is_dataclass(kind) and isinstance(value, dict):
         nested = annotations(kind)

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from nbtrain._build.builder import Builder
 from nbtrain._control.activity import Activity, Call
-from nbtrain._control.commands import End, Inbox, Save
+from nbtrain._control.commands import End, Inbox, Rewind, Save
 from nbtrain._control.driver import Driver
 from nbtrain._control.requests import Requests
+from nbtrain._control.rewind.rewinding import Rewinder
 from nbtrain._control.saving import Saving
 from nbtrain._errors import CheckpointError, ConfigError, TrainingInterrupted, shown
 from nbtrain._loop.dispatcher import Dispatcher
@@ -27,6 +28,7 @@ class Calls:
     files: Files
     saving: Saving
     requests: Requests
+    rewinder: Rewinder
     activity: Activity
     inbox: Inbox
     driver: Driver
@@ -58,9 +60,14 @@ class Calls:
             loop.set_goal(goal, is_open=False)
         if status != "finished":
             loop.journal.event(progress.step, "pause" if status == "paused" else "stop", reason=reason)
+        step = progress.step
         if status == "stopped" or (status == "finished" and call.kind == "fit" and has_moved):
             if self.builder.parts.settings.save_checkpoints:
                 self.saving.save(Save(keep=False))
+            try:
+                self._rewind_as_asked(call)
+            except TrainingInterrupted:
+                return self._interrupted(call, "")
             if call.kind == "fit":
                 self.saving.write_best()
                 loop.fire("on_fit_end")
@@ -72,12 +79,22 @@ class Calls:
         result = self._close(call, status, reason)
         if status != "finished" and self.dispatcher.trainer() is not None:  # a dropped one has no output of its own
             saved = f" Saved {shown(result.checkpoint)}" if status == "stopped" and result.checkpoint else ""
-            self.notices.say(f"{status.capitalize()} at step {progress.step}{f': {reason}' if reason else ''}.{saved}")
+            back = f" Rewound to step {loop.progress.step}." * (loop.progress.step != step)
+            self.notices.say(f"{status.capitalize()} at step {step}{f': {reason}' if reason else ''}.{back}{saved}")
         # An interrupt during the last save must still cancel the queued cells.
         if self.builder.parts.hardware.ranks.any(signals.count > 0):
             loop.set_goal(goal, is_open=was_open)
             return self._interrupted(call, "SIGTERM" if signals.terminated else "")
         return result
+
+    def _rewind_as_asked(self, call: Call) -> None:
+        """A hook may ask for a rewind after a stop. The run has been saved by now."""
+        for request in self.inbox.take_requests(Rewind)[-1:]:
+            try:
+                self.rewinder.rewind(request.command.target)
+            except ConfigError as error:
+                self.notices.say(str(error))
+            call.checkpoint = call.checkpoint and self.files.newest
 
     def _interrupted(self, call: Call, reason: str) -> RunResult:
         parts, step, terminated = self.builder.parts, self.loop.progress.step, signals.take()
@@ -132,7 +149,7 @@ class Calls:
     ) -> None:
         if self.inbox:
             self.inbox.collect()
-            self.inbox.take_requests(End)  # they were meant for this call
+            self.inbox.take_requests(End | Rewind)  # they were meant for this call
         was_open = call.is_open
         self.activity.close(call, status, result.reason if result else "", error)
         if was_open:

@@ -91,6 +91,11 @@ class Inbox:
     def has_edits(self) -> bool:
         return any(isinstance(request.command, Edit) for request in (*self._collected, *tuple(self._posted)))
 
+    @property
+    def has_stop(self) -> bool:
+        """Whether one has been posted in the transition that is under way."""
+        return any(isinstance(command, End) and command.status == "stopped" for command, _ in tuple(self._posted))
+
     def post(self, command: Command, sender: Sender) -> None:
         self._posted.append(Request(command, sender))
 
@@ -105,7 +110,7 @@ class Inbox:
                     new.append(request)
         self._collected += new
 
-    def take_requests(self, kind: type) -> list[Any]:
+    def take_requests(self, kind: Any) -> list[Any]:
         """The requests of one kind that come from code. They are carried out after any transition."""
         taken = [r for r in self._collected if r.sender != "view" and isinstance(r.command, kind)]
         if taken:

@@ -64,11 +64,11 @@ class Controller:
         self.requests = Requests(
             builder, loop, dispatcher, follower, self.by_hand, saving, activity, self.inbox, notices
         )
-        calls = Calls(builder, loop, dispatcher, files, saving, self.requests, *shared, notices)
-        self._training = Training(builder, loop, dispatcher, snapshots, self.requests, calls, *shared)
         travel = Travel(builder, loop, files, snapshots, saving, follower, *shared)
         self._best = BestModel(loop, files, snapshots, saving, travel, notices)
         self.rewinder = Rewinder(builder, loop, files, snapshots, saving, travel, self._best, activity, notices)
+        calls = Calls(builder, loop, dispatcher, files, saving, self.requests, self.rewinder, *shared, notices)
+        self._training = Training(builder, loop, dispatcher, snapshots, self.requests, calls, *shared)
         self.visits = Visits(travel)
         self.inspect_for_view: Callable[[int | None], Report] | None = None  # the debugger, which is a layer above
 
@@ -85,15 +85,15 @@ class Controller:
         """From code. The command is carried out now if the run is at a step boundary, and else at the next."""
         activity = self.activity
         if isinstance(command, Edit):
-            parts = self._builder.parts
-            command = Edit(edits.checked(command.values, parts.groups, parts.knobs))
+            command = Edit(edits.checked(command.values, self._builder))
             if not command.values:
                 return None
         if isinstance(command, Save) and self.saving.is_announcing:
             return self._files.newest
         if self.is_at_boundary and not activity.is_replaying:
             return self._carry_out(command)
-        if isinstance(command, Rewind | SkipBatch):
+        may_wait = isinstance(command, Rewind) and (activity.is_replaying or self.inbox.has_stop)
+        if isinstance(command, Rewind | SkipBatch) and not may_wait:
             self._refuse_inside("rewind" if isinstance(command, Rewind) else "skip_batch")
         promised = None
         if isinstance(command, Save):
@@ -313,10 +313,12 @@ class Controller:
     def evaluate(self, data: Any, *, halts: Sequence[Command] = ()) -> dict[str, float]:
         with self.between_steps():
             source = self.evaluation_source(data)
-            if data is not None or not self.is_at_boundary:
+            if data is not None:
                 return self._loop.scores_on(source, self.before_batch)
-            with self.driver.evaluating(source.length, halts) as before_batch:
-                return self._loop.scores_on(source, before_batch)
+            if not self.is_at_boundary:
+                return self._loop.own_scores(self.before_batch)
+            with self.driver.evaluating(self._loop.evaluation_batches, halts) as before_batch:
+                return self._loop.own_scores(before_batch)
 
     def save_best(self) -> Path | None:
         """Write the present model as the best one, if it is."""

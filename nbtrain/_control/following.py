@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nbtrain._build.builder import Builder
+from nbtrain._build.data_edits import DataEdits
 from nbtrain._build.settings import FIXED
 from nbtrain._config.fields import LIVE
 from nbtrain._control.commands import Edit
@@ -39,12 +40,14 @@ class Follower:
         self._follow_data()
         return edit
 
-    def put_settings(self, values: Mapping[str, Any]) -> None:
-        """Settings that the run has had at another step."""
+    def put_settings(self, values: Mapping[str, Any], data_edits: DataEdits | None = None) -> None:
+        """Settings, and edits of the data, that the run has had at another step."""
         builder, draft = self._builder, self._builder.draft
-        if changed := {name: value for name, value in values.items() if value != builder.parts.settings[name]}:
+        read = {name: value for name, value in values.items() if name not in draft.config._unread}
+        changed = {name: value for name, value in read.items() if value != builder.parts.settings[name]}
+        if changed or data_edits not in (None, builder.parts.data.edits):
             vars(draft.config).update(changed)
-            builder.take(builder.rebuilt(draft.config, changed))
+            builder.take(builder.rebuilt(draft.config, changed, edits=data_edits))
             builder.parts.objective.conventions.follow_config(changed)
             draft.mark_seen()
 
@@ -71,11 +74,11 @@ class Follower:
             return None
         try:
             draft.config._check()
-            if fixed := sorted(changed & FIXED):
+            if fixed := sorted(changed & FIXED - draft.config._unread):
                 raise ConfigError(
                     f"{fixed[0]} cannot change once a trainer is built. Build a new one, and load() there."
                 )
-            live = edits.checked({name: draft.config[name] for name in LIVE if name in changed}, old.groups, {})
+            live = edits.checked({name: draft.config[name] for name in LIVE if name in changed}, builder)
             others = changed - set(live)
             new = builder.rebuilt(draft.config, others) if others else old
         except BaseException as error:

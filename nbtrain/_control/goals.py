@@ -91,7 +91,9 @@ def _compare_with_schedules(parts: Parts, progress: Progress, more: dict[Unit, i
     for group in parts.groups:
         counted: Unit = "steps" if group.per_update else "epochs"
         if group.length and counted in more:
-            done = max(group.scheduler.last_epoch, progress.done(counted) if group.holds else 0)
-            compare(group.scheduler, counted, done + more[counted], group.length, group.holds)
+            warmup = parts.settings.warmup_steps * group.per_update
+            begun = group.scheduler.last_epoch + min(progress.step, warmup)
+            done = max(begun, progress.done(counted) if group.holds else 0)
+            compare(group.scheduler, counted, done + more[counted], group.length + warmup, group.holds)
     if (length := planned_steps(parts.objective.recipe)) and "steps" in more:
         compare(parts.objective.recipe, "steps", progress.step + more["steps"], length, True)

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from nbtrain._build import editing_data
 from nbtrain._build.builder import Builder
+from nbtrain._build.data_edits import DataEdits
 from nbtrain._build.parts import Parts
 from nbtrain._build.settings import LOCAL, adoptable
 from nbtrain._config import TrainerConfig
@@ -24,7 +26,7 @@ from nbtrain._store.files import Files, PathLike
 from nbtrain._store.lines import Line
 from nbtrain._store.runs import newest_run
 from nbtrain._store.snapshots import Snapshots
-from nbtrain._store.state import capture, restore, state_in
+from nbtrain._store.state import capture, restore, state_in, unread_in
 from nbtrain.io._classic import set_reduction_factor
 from nbtrain.io._finding import model_files, open_checkpoint
 from nbtrain.io._format import Saved, read_checkpoint
@@ -65,10 +67,11 @@ class Loader:
             saved = open_checkpoint(path, mapped=True)
         fill_in(saved, self._snapshots.base_weights())
         match_weights(model, saved.weights).require_all(saved.path)
-        state, last = copy_aside(capture(old, loop)), loop.last
+        state, last, first = copy_aside(capture(old, loop)), loop.last, builder.shelf.first
         try:
             resumed = self._resume(saved, saved.own) if saved.own else self._resume_foreign(saved, same_folder)
         except BaseException as error:
+            builder.shelf.first = first
             builder.take(old)
             restore(old, loop, state, last)
             if isinstance(error, CheckpointError) or not isinstance(error, Exception):
@@ -104,6 +107,8 @@ class Loader:
     def _resume(self, saved: Saved, own: Mapping[str, Any]) -> _Resumed:
         builder, loop, config, theirs = self._builder, self._loop, self._built_config(), own["settings"]
         ours, before_hooks = config.serialize(), own.get("before_hooks", {})
+        newly_unread = unread_in(own) - config._unread
+        config._unread |= newly_unread
         # What a hook had assigned goes on, unless the code now starts from another value.
         first = {**ours, **builder.draft.before_hooks}
         in_code = builder.draft.in_code - {name for name, value in before_hooks.items() if first.get(name) == value}
@@ -112,7 +117,10 @@ class Loader:
         config._absorb(
             {k: v for k, v in theirs.items() if k in adopted or k not in ours}, saved.path, check_spelling=False
         )
-        parts = builder.rebuilt(config, adopted, columns=own["layout"].get("columns"))
+        if (edits := DataEdits.from_state(own.get("data_edits"))).first:
+            editing_data.learn_own_label(builder)
+        builder.shelf.first = edits.first
+        parts = builder.rebuilt(config, adopted | newly_unread, columns=own["layout"].get("columns"), edits=edits)
         if len(own["groups"]) != len(parts.groups):
             raise CheckpointError(
                 f"{saved.path} has {len(own['groups'])} optimizers and this trainer {len(parts.groups)}. Build it with "
@@ -133,6 +141,8 @@ class Loader:
         if missing := [name for name in own["parts"] if name not in parts.stateful]:
             notes.append(f"The saved state of {some(missing)} is unused, since this trainer has no such part.")
         notes += [loop.follow_batch_size(parts.data.train), *_layout_notes(parts, own["layout"])]
+        if parts.data.is_missing:
+            notes.append(str(editing_data.missing_data(builder)))
         return _Resumed(config, Line.in_file(own), notes, {k: v for k, v in before_hooks.items() if k not in in_code})
 
     def _resume_foreign(self, saved: Saved, same_folder: bool) -> _Resumed:
@@ -178,6 +188,9 @@ class Loader:
             match.require_all(saved.path)
         self._put_weights(saved, match)
         switching.forget_averages(self._builder.parts.groups)
+        for part in self._builder.parts.stateful.values():
+            if part.is_an_average:
+                part.load_state_dict({})
         self._by_hand.record_change({}, ["weights"])
         self._loop.journal.event(self._loop.progress.step, "restore", path=shown(saved.path))
         left_out = f" {match.problems}" if match.problems else ""
@@ -215,6 +228,10 @@ def _layout_notes(parts: Parts, then: Mapping[str, Any]) -> list[str]:
             f"The run was saved with {then['ranks']} ranks and goes on with {now['ranks']}. No sample is repeated or "
             "missed, but the samples in a step, the steps in an epoch and random draws differ, so it is not exact."
         )
-    if None not in (now["samples"], then["samples"]) and now["samples"] != then["samples"]:
+    if (
+        None not in (now["samples"], then["samples"])
+        and now["samples"] != then["samples"]
+        and not parts.data.is_missing
+    ):
         notes.append(f"The training data had {then['samples']} samples and has {now['samples']}: the order differs.")
     return notes

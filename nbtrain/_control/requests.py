@@ -14,6 +14,7 @@ from nbtrain._loop import edits
 from nbtrain._loop.dispatcher import Dispatcher
 from nbtrain._loop.loop import Loop
 from nbtrain._notices import Notices
+from nbtrain.optim._submodules import submodules_of
 
 
 class Requests:
@@ -37,9 +38,15 @@ class Requests:
 
     def edit(self, values: dict[str, Any], *, by_hook: bool) -> None:
         groups = self._builder.parts.groups
-        self._loop.edit(values, is_between_calls=not by_hook)
+        if note := self._loop.edit(values, is_between_calls=not by_hook):
+            self._notices.once(note)
         for group in groups if values.get("lr") else ():
-            if len(set(rates := group.rates())) > 1 and group.name in edits.by_group(values["lr"], groups):
+            is_for_all = not (isinstance(values["lr"], dict) and submodules_of(group.optimizer))
+            if (
+                len(set(rates := group.rates())) > 1
+                and is_for_all
+                and group.name in edits.by_group(values["lr"], groups)
+            ):
                 listed = ", ".join(f"{rate:.3g}" for rate in rates)
                 text = f"The parameter groups keep their proportions, so their rates are now {listed}."
                 self._notices.once(text, "rates set by a hook" if by_hook else "")

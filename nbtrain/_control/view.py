@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -26,6 +26,7 @@ class Report(NamedTuple):
 
     step: int
     html: str
+    rows: list[int]  # the training rows that it blames, if they can be excluded
 
 
 @dataclass
@@ -47,7 +48,8 @@ class Readout:
     best: float | None
     best_step: int
     saved: str
-    rates: dict[str, float]
+    rates: dict[str, float]  # by optimizer or submodule
+    excluded: Sequence[int]  # training rows
     knobs: dict[str, tuple[float, float, float, bool]]  # value, low, high, and whether it takes whole numbers
     can_evaluate: bool
     can_rewind: bool

@@ -3,10 +3,10 @@
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 
+from nbtrain import _attributes
 from nbtrain._build.parts import Parts
 from nbtrain._debug.batches import Batch
 from nbtrain._debug.tracing.tracer import Tracer, Watcher
@@ -19,8 +19,8 @@ from nbtrain._step.undo import Undo
 
 
 class Bench:
-    def __init__(self, parts: Parts) -> None:
-        self.parts = parts
+    def __init__(self, parts: Parts, *, autocasts: bool = True) -> None:
+        self.parts, self._autocasts = parts, autocasts or parts.objective.precision.dtype is None
 
     def run(
         self, batch: Batch, watchers: Sequence[Watcher] = (), *, training: bool, seed: int = 0, index: int | None = None
@@ -34,7 +34,7 @@ class Bench:
         with (
             contextlib.nullcontext() if training else in_eval_mode(objective.modules()),
             torch.enable_grad(),
-            objective.forward_context(),
+            objective.forward_context() if self._autocasts else contextlib.nullcontext(),
             Tracer(objective.model, watchers).tracing(batch) if watchers else contextlib.nullcontext(),
         ):
             result = step(batch.value, objective.criterion, *[index] * (index is not None))
@@ -63,7 +63,7 @@ class Bench:
             Undo(objective.modules(), objective.recipe),
             {p: p.grad for p in self.parts.updater.parameters},
         )
-        with kept_attributes(self.parts):
+        with kept_attributes(self.parts, of_data=False):
             undo.keep()
             try:
                 for parameter in gradients:
@@ -76,17 +76,21 @@ class Bench:
 
 
 @contextlib.contextmanager
-def kept_attributes(parts: Parts) -> Iterator[None]:
-    """A forward pass may count its calls, keep a hidden state, or put a new layer in the model."""
+def kept_attributes(parts: Parts, *, of_data: bool = True) -> Iterator[None]:
+    """A forward pass may count its calls, keep a hidden state, or put a new layer in the model.
+
+    A dataset may draw from a generator of its own.
+    """
     modules = [module for root in parts.objective.modules() for module in root.modules()]
-    holders: list[Any] = [vars(parts.objective.recipe), *(one for m in modules for one in (vars(m), m._modules))]
-    kept = [(holder, dict(holder)) for holder in holders]
+    undo = _attributes.mark([parts.objective.recipe, *modules])
+    sources = filter(None, (parts.data.train, parts.data.valid)) if of_data else ()
+    undo_draws = _attributes.mark_generators(holder for source in sources for holder in source.holders)
     try:
-        yield
+        with parts.objective.conventions.undone():
+            yield
     finally:
-        for holder, before in kept:
-            holder.clear()
-            holder.update(before)
+        undo()
+        undo_draws()
 
 
 def to_minimise(losses: Losses) -> list[torch.Tensor]:

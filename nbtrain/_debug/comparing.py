@@ -1,34 +1,61 @@
 """Several runs on one plot, with a table of how they did and how they differ."""
 
 import base64
-import dataclasses
+import functools
+import glob
 import html
+import math
 import os
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from nbtrain._errors import CheckpointError, ConfigError
+from nbtrain._errors import CheckpointError, ConfigError, some
 from nbtrain._history import History
 from nbtrain._nested import sketch
-from nbtrain._store.branches import Branch, Summary
-from nbtrain.io._finding import open_checkpoint
+from nbtrain._store.branches import Branch, Entry
+from nbtrain._store.summaries import Summary, summary_in
+from nbtrain.io._finding import model_files, open_checkpoint
+from nbtrain.io._ledger import located
 
 _UNINTERESTING = {"output_path", "run_name", "display"}
+_MOST_CURVES, _DEEPEST = 10, 3  # runs in the plot; levels of folders that are searched
 
 
 @dataclass(repr=False)
 class Comparison:
-    """`table` has a dict for each run: its name, steps, best score, and the settings that differ between the runs."""
+    """The result of `compare`.
+
+    table: a dict for each run, with its name and steps, the best and the last value of each score, its `hparams`, the
+        settings of your own optimizer, and the other settings that differ between the runs. Settings are as they were
+        at the best step; "later edits" has those made since.
+    """
 
     table: list[dict[str, Any]]
-    _histories: dict[str, History]
+    _entries: dict[str, Entry]
+
+    @property
+    def best(self) -> Path:
+        """The folder of the run with the best score, for `trainer.load`; for a branch or a checkpoint, its file."""
+        if len(targets := {(one.summary.target, one.summary.sign) for one in self._entries.values()}) > 1:
+            raise ConfigError(
+                f"These runs have different targets ({some(sorted(n for n, _ in targets))}), so none is the best."
+            )
+        name, entry = min(self._entries.items(), key=lambda item: _badness(item[1].summary))
+        if entry.summary.best is None:
+            raise ConfigError("None of these runs has a score yet. Train to the end of an epoch first.")
+        if entry.path is None or not located(entry.path).exists():
+            raise CheckpointError(f"The best run is {name!r}, and it has not been saved.")
+        return entry.path
 
     def plot(self, *, log: bool = False) -> Any:
-        """The overlaid curves as a matplotlib `Figure`."""
+        """The overlaid curves as a matplotlib `Figure`. Of more than ten runs, it has the ten best."""
         from nbtrain._ui import figures
 
-        return figures.overlay(self._histories, log=log)
+        best = sorted(self._entries, key=lambda name: _badness(self._entries[name].summary))[:_MOST_CURVES]
+        return figures.overlay({name: one.history() for name, one in self._entries.items() if name in best}, log=log)
 
     def _cells(self) -> list[list[str]]:
         columns = list(dict.fromkeys(column for row in self.table for column in row))
@@ -55,48 +82,101 @@ class Comparison:
 
 
 def _text(value: Any) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else str(value)
+    if isinstance(value, dict):
+        return ", ".join(f"{name or 'other'} {_text(item)}" for name, item in value.items())
+    return f"{value:.4g}" if isinstance(value, float) else "" if value is None else str(value)
+
+
+def _badness(summary: Summary) -> float:
+    return math.inf if summary.best is None else summary.sign * summary.best
 
 
 def compare(*runs: Any) -> Comparison:
     """Overlay trainers, branches, and run folders or checkpoints on disk. Pass one dict to name them.
 
-    >>> compare(trainer, *trainer.branches, "runs/run-2026-01-05_10-12-44-3f2a")
+    A folder of runs, or a glob, stands for all the runs in it, the best first. No weights are read.
+
+    >>> compare(trainer, *trainer.branches)
     >>> compare({"adam": first, "sgd": second})
+    >>> trainer.load(compare("runs").best)
     """
     if len(runs) == 1 and isinstance(runs[0], list | tuple):
         runs = tuple(runs[0])
     named = list(runs[0].items()) if len(runs) == 1 and isinstance(runs[0], Mapping) else [(None, run) for run in runs]
     if not named:
         raise ConfigError("compare needs at least one trainer, branch or run folder.")
-    entries: dict[str, Summary] = {}
-    for number, (name, run) in enumerate(named, 1):
-        entry = _summary(run)
-        entry = dataclasses.replace(entry, settings=dict(entry.settings))
-        for event in entry.history.events:  # a live edit is the setting that counted in the end
-            entry.settings.update(event.detail if event.kind == "set" else {})
-        name = str(name or entry.name)
-        entries[f"{name} ({number})" if name in entries else name] = entry
-    every = [entry.settings for entry in entries.values()]
+    entries: dict[str, Entry] = {}
+    for given, run in named:
+        for entry in (found := _entries(run)):
+            name = entry.name if given is None else str(given) if len(found) == 1 else f"{given}: {entry.name}"
+            entries[f"{name} ({len(entries) + 1})" if name in entries else name] = entry
+    return Comparison(_table({name: entry.summary for name, entry in entries.items()}), entries)
+
+
+def _table(runs: Mapping[str, Summary]) -> list[dict[str, Any]]:
+    every = [one.settings for one in runs.values()]
     keys = [key for key in dict.fromkeys(key for one in every for key in one) if key not in _UNINTERESTING]
-    differing = [key for key in keys if any(one.get(key) != every[0].get(key) for one in every)]
-    table = [
-        {"run": name, "steps": e.step, f"best {e.target}": e.best, **{key: e.settings.get(key) for key in differing}}
-        for name, e in entries.items()
-    ]
-    return Comparison(table, {name: entry.history._cut(entry.history._lengths()) for name, entry in entries.items()})
+    always = {key for one in runs.values() for key in one.always_shown}
+    keys = [key for key in keys if key in always or any(one.get(key) != every[0].get(key) for one in every)]
+    scores = dict.fromkeys(name for one in runs.values() for name in (one.target, *one.scores))
+    # The last value of a lone score is left out while it only repeats the best.
+    has_last = len(scores) > 1 or any(one.best != last for one in runs.values() for _, last in one.scores.values())
+    has_edits, table = any(one.later_edits for one in runs.values()), []
+    for name, one in runs.items():
+        row: dict[str, Any] = {"run": name, "steps": one.step}
+        for score in scores:
+            best, last = one.scores.get(score, (None, None))
+            row |= {f"best {score}": one.best if score == one.target else best} | (
+                {f"last {score}": last} if has_last else {}
+            )
+        row |= {f"hparams.{key}" if key in row else key: one.settings.get(key) for key in keys}
+        edits = (
+            f"{key}={_text(value)}" + f" at step {step}" * (step is not None) for step, key, value in one.later_edits
+        )
+        table.append(row | ({"later edits": "; ".join(edits)} if has_edits else {}))
+    return table
 
 
-def _summary(given: Any) -> Summary:
+def _entries(given: Any) -> list[Entry]:
     if isinstance(given, Branch):
-        return given._summary
-    if isinstance(given, str | os.PathLike):
-        saved = open_checkpoint(given, peek=True)
-        if saved.own is None:
-            raise CheckpointError(f"{saved.path} was written by another trainer, and holds no history to compare.")
-        own, name = saved.own, os.path.basename(os.path.normpath(given))
-        history = History._from_state(own["history"])
-        return Summary(name, history, saved.step, own["target"][0], own["progress"]["best"], own["settings"])
-    if not hasattr(type(given), "_summary"):
-        raise ConfigError(f"compare takes trainers, branches and paths; got {sketch(given)}.")
-    return given._summary()
+        return [given._entry]
+    if not isinstance(given, str | os.PathLike):
+        if not hasattr(type(given), "_as_entry"):
+            raise ConfigError(f"compare takes trainers, branches and paths; got {sketch(given)}.")
+        return [given._as_entry()]
+    path = Path(given).expanduser().absolute()
+    is_glob = not located(path).exists() and any(sign in os.fspath(given) for sign in "*?[")
+    if not is_glob and (not path.is_dir() or model_files(path)):
+        return [_on_disk(path)]
+    matches = sorted(glob.glob(os.path.expanduser(given), recursive=True)) if is_glob else [str(path)]
+    entries, failures = [], []
+    for run in dict.fromkeys(run for match in matches for run in _runs_under(Path(match).absolute(), _DEEPEST)):
+        try:
+            entries.append(_on_disk(run))
+        except CheckpointError as error:
+            failures.append(str(error))
+    if not entries:
+        raise CheckpointError(failures[0] if failures else f"There is no run in {given}: it holds no checkpoint.")
+    if failures:
+        warnings.warn(f"{len(failures)} of the runs are left out. {failures[0]}", stacklevel=3)
+    return sorted(entries, key=lambda entry: _badness(entry.summary))
+
+
+def _runs_under(path: Path, depth: int) -> list[Path]:
+    if not path.is_dir():
+        return [path] if ".pth" in path.suffixes else []
+    if not os.access(path, os.R_OK | os.X_OK):
+        return []
+    if model_files(path):
+        return [path]
+    return [
+        run for child in sorted(path.iterdir()) if depth and child.is_dir() for run in _runs_under(child, depth - 1)
+    ]
+
+
+def _on_disk(path: Path) -> Entry:
+    return Entry(path.name, summary_in(path), functools.cache(functools.partial(_history_in, path)), path)
+
+
+def _history_in(path: Path) -> History:
+    return History._from_state((open_checkpoint(path, peek=True).own or {})["history"])

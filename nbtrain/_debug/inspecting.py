@@ -54,9 +54,9 @@ class Inspector:
             )
             raise ConfigError(f"Cannot inspect step {step}. {made}")
         if self._builder.parts.objective.conventions.steps_own_optimizers:
-            raise ConfigError("This model makes its own update in optimize(), which inspect() cannot look into.")
+            raise ConfigError("This model makes its own update, which inspect() cannot look into.")
         history = history._until(step)
-        with self._visits.before(step), loop.journal.holding(), kept_attributes(self._builder.parts):
+        with kept_attributes(self._builder.parts), self._visits.before(step), loop.journal.holding():
             return self._inspect_next(step, history)
 
     def _inspect_next(self, step: int, history: History) -> Inspection:
@@ -72,7 +72,7 @@ class Inspector:
             note = _difference(history, step, loss)
             findings = causes.of_finite(samples, gradients, history, step, loss, norm, other_loss)
             weights = parts.updater.layers.begin(always=True)
-            parts.updater.update(window, step, loop.seed_step, loop.before_update)
+            loop.update_on(window)
             measured = parts.updater.layers.finish(weights)()
         else:
             measured = parts.updater.layers.finish(None)()
@@ -91,7 +91,9 @@ class Inspector:
 
     def report(self, step: int | None) -> Report:
         inspection = self.inspect(step)
-        return Report(inspection.step, inspection._repr_html_())
+        train, rows = self._builder.parts.data.train, [row for one in inspection.findings for row in one.indices]
+        rows = rows or [sample.index for sample in inspection.samples[:1]]
+        return Report(inspection.step, inspection._repr_html_(), sorted(set(rows)) if train and train.has_rows else [])
 
     def explain(self, error: NonFiniteError, window: Window) -> None:
         """Add the cause to the error's message. The step of these batches has just been undone."""

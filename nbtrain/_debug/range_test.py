@@ -12,6 +12,7 @@ from nbtrain._build.builder import Builder
 from nbtrain._control.activity import Call
 from nbtrain._control.commands import End
 from nbtrain._control.driver import Driver, Next
+from nbtrain._debug.bench import kept_attributes
 from nbtrain._errors import ConfigError, NonFiniteError
 from nbtrain._loop.journal import Journal
 from nbtrain._loop.loop import Loop
@@ -61,7 +62,7 @@ def range_test(
     rates = np.geomspace(low, high, steps).tolist()
     sweep = _Sweep(bare, parts.groups, rates)
     try:
-        with contextlib.suppress(NonFiniteError), loop.journal.holding():
+        with contextlib.suppress(NonFiniteError), loop.journal.holding(), kept_attributes(parts):
             if driver.drive(Call("trial", "steps"), bare, sweep) != End("finished"):
                 raise KeyboardInterrupt
     finally:

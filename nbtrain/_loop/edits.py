@@ -3,27 +3,61 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from nbtrain._build import editing_data
+from nbtrain._build.builder import Builder
+from nbtrain._build.data_edits import OF_DATA_EDITS
 from nbtrain._build.knobs import Knob, finite_number
+from nbtrain._build.parts import Parts
 from nbtrain._config.fields import LIVE
 from nbtrain._errors import ConfigError, unknown
+from nbtrain._nested import unwrap
 from nbtrain._step.groups import Group
+from nbtrain.optim._submodules import Names, check_submodules, names_in, owner_of, submodules_of
 
 
-def checked(values: Mapping[str, Any], groups: Sequence[Group], knobs: Mapping[str, Knob]) -> dict[str, Any]:
-    """The keywords of `set` as plain numbers; those of optimizers as one number, or a dict by group."""
-    result: dict[str, Any] = {}
+def checked(values: Mapping[str, Any], builder: Builder) -> dict[str, Any]:
+    """The keywords of `set` as plain data. An optimizer's setting is one number, or a dict by group or submodule."""
+    parts, knobs = builder.parts, builder.parts.knobs
+    result = editing_data.checked(of_data(values, knobs), builder)
     for name, value in values.items():
-        if name in LIVE:
-            result[name] = _for_groups(name, value, {group.name: group for group in groups})
+        if name == "lr" and isinstance(value, Mapping) and (asked := _submodules_in(value, parts)):
+            result[name] = _for_submodules(value, asked, parts)
+        elif name in LIVE:
+            result[name] = _for_groups(name, value, {group.name: group for group in parts.groups})
         elif name in knobs:
             knob, number = knobs[name], finite_number(name, value)
             if not knob.low <= number <= knob.high or (knob.is_whole and number != int(number)):
                 kind = "a whole number " if knob.is_whole else ""
                 raise ConfigError(f"{name} must be {kind}from {knob.low} to {knob.high}; got {value!r}.")
             result[name] = int(number) if knob.is_whole else float(number)
-        else:
-            raise unknown("live setting", name, [*LIVE, *knobs])
+        elif name not in OF_DATA_EDITS:
+            raise unknown("live setting", name, [*LIVE, *OF_DATA_EDITS, *knobs])
     return result
+
+
+def of_data(values: Mapping[str, Any], knobs: Mapping[str, Knob]) -> dict[str, Any]:
+    """A knob may have one of these names, and then keeps it."""
+    return {name: value for name, value in values.items() if name in OF_DATA_EDITS and name not in knobs}
+
+
+def _submodules_in(lr: Mapping[Any, Any], parts: Parts) -> list[str]:
+    """The keys that name no optimizer. A lone optimizer's name, "model", may be that of a submodule too."""
+    keys, optimizers = list(map(str, lr)), {group.name for group in parts.groups}
+    if len(parts.groups) == 1 and (len(keys) > 1 or submodules_of(parts.groups[0].optimizer)):
+        optimizers -= {name for name, _ in unwrap(parts.objective.model).named_children()}
+    return [key for key in keys if key not in optimizers]
+
+
+def _for_submodules(lr: Mapping[Any, Any], asked: list[str], parts: Parts) -> dict[str, float]:
+    rates = {str(key): float(finite_number("lr", rate)) for key, rate in lr.items()}
+    if min(rates.values()) < 0:
+        raise ConfigError(f"lr must be 0 or more; got {lr!r}.")
+    of_groups = {name for group in parts.groups for name in group.users_names()}
+    optimizers = [group.optimizer for group in parts.groups]
+    check_submodules([name for name in asked if name not in of_groups], optimizers, names_in(parts.objective.model))
+    if any(group.needs_closure for group in parts.groups):
+        raise ConfigError("An optimizer that takes a closure, such as LBFGS, has one rate for all its parameters.")
+    return rates
 
 
 def _for_groups(name: str, value: Any, groups: Mapping[str, Group]) -> Any:
@@ -52,16 +86,29 @@ def by_group(value: Any, groups: Sequence[Group]) -> dict[str, float]:
     return value if isinstance(value, dict) else {group.name: value for group in groups}
 
 
-def apply(values: Mapping[str, Any], groups: Sequence[Group], knobs: Mapping[str, Knob]) -> None:
+def apply(values: Mapping[str, Any], parts: Parts) -> None:
+    """All but those of the data."""
+    groups, knobs = parts.groups, parts.knobs
     _turn({name: value for name, value in values.items() if name in knobs}, knobs)
     shares = {name: by_group(values[name], groups) for name in LIVE if name in values}
+    asked = _submodules_in(values["lr"], parts) if isinstance(values.get("lr"), dict) else []
     for group in groups:
-        if (lr := shares.get("lr", {}).get(group.name)) is not None:
+        if group.name not in asked and (lr := shares.get("lr", {}).get(group.name)) is not None:
             group.set_lr(lr)
+        if asked:
+            _set_by_submodule(group, {name: values["lr"][name] for name in asked}, names_in(parts.objective.model))
         if (decay := shares.get("weight_decay", {}).get(group.name)) is not None:
             group.set_weight_decay(decay)
         if (limit := shares.get("grad_clip", {}).get(group.name)) is not None:
             group.set_clip(limit)
+
+
+def _set_by_submodule(group: Group, rates: Mapping[str, float], names: Names) -> None:
+    submodules = [name for name in rates if name not in group.users_names()]
+    if "" in submodules or any(owner_of(names.get(p, []), submodules) for p in group.parameters):
+        group.split(submodules, names)
+    for name, rate in rates.items():
+        group.set_rate_of(name, rate)
 
 
 def _turn(values: Mapping[str, Any], knobs: Mapping[str, Knob]) -> None:

@@ -1,15 +1,21 @@
 """The one loop. `advance` makes a single transition: start an epoch, update, end its training, evaluate, or end it."""
 
+import contextlib
 import math
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from nbtrain._build import editing_data
 from nbtrain._build.builder import Builder
+from nbtrain._build.data_edits import in_words
+from nbtrain._build.settings import OF_THE_LINE
+from nbtrain._compat.conventions import BEFORE_EPOCH_END
 from nbtrain._errors import ConfigError, NbtrainError, NonFiniteError, some, unknown
 from nbtrain._loop import edits
 from nbtrain._loop.dispatcher import Dispatcher
 from nbtrain._loop.journal import Journal, RecordedEdit, loggable
+from nbtrain._loop.places import follow_batch_size, move_to_data
 from nbtrain._loop.progress import Goal, Progress
 from nbtrain._nested import deep_copy
 from nbtrain._notices import Notices
@@ -17,6 +23,7 @@ from nbtrain._results import Layers, StepResult
 from nbtrain._seeding import derive, seed_all
 from nbtrain._signals import signals
 from nbtrain._step import switching
+from nbtrain._step.groups import put_rates
 from nbtrain._step.idle import IdleParameters
 from nbtrain._step.losses import means
 from nbtrain._step.update import Update, Window
@@ -36,7 +43,7 @@ class Loop:
         self.is_stepping = False  # a step is under way and not yet counted
         self._is_evaluating = False
         self._has_new_best = False
-        self._rates_after_epoch: dict[str, float] = {}
+        self._rates_after_epoch: list[Any] = []  # values of `lr`
         self._last_tick = time.monotonic()
         self._idle = IdleParameters(notices)
         self.explain: Callable[[NonFiniteError, Window], object] = lambda error, window: None  # adds the cause
@@ -53,11 +60,15 @@ class Loop:
 
     @property
     def evaluation_batches(self) -> int | None:
-        valid = self._builder.parts.data.valid
-        return None if valid is None else valid.length
+        parts = self._builder.parts
+        most, sources = parts.settings.eval_batches, [parts.data.valid, *parts.data.extra.values()]
+        lengths = [min(filter(None, [source.length, most]), default=None) if source else None for source in sources]
+        return None if None in lengths else sum(filter(None, lengths))
 
     def advance(self, before_batch: Callable[[], None], *, measures_layers: bool = False) -> None:
         """Make the next transition. An evaluation calls `before_batch` as it goes."""
+        if self._builder.parts.data.is_missing:
+            raise editing_data.missing_data(self._builder)
         progress, self.is_advancing = self.progress, True
         try:
             if progress.eval_due:
@@ -123,10 +134,9 @@ class Loop:
         try:
             window, count = self.open_step()
             parts = self._builder.parts
-            rates = [group.rates() for group in parts.groups]
             weights = parts.updater.layers.begin() if measures_layers else None
             try:
-                update = parts.updater.update(window, progress.step + 1, self.seed_step, self.before_update)
+                update, rates = self.update_on(window)
             except NonFiniteError as error:
                 self.explain(error, window)
                 raise
@@ -150,8 +160,8 @@ class Loop:
         if logged:
             journal.record_logged(progress.step, logged)
         for group in parts.groups:
-            if group.per_update and self._dispatcher is not None:
-                group.step_schedule()
+            if group.per_update and self._dispatcher is not None and progress.step > parts.settings.warmup_steps:
+                group.step_schedule(after_update=True)
         self.fire("on_train_step_end")
 
     def open_step(self) -> tuple[Window, int]:
@@ -162,11 +172,24 @@ class Loop:
             self.enter_training_mode()
         return self._fetch_window()
 
+    def update_on(self, window: Window) -> tuple[Update, list[list[float]]]:
+        """The next step's update, and the rates that it was made with. A warm-up lowers those only meanwhile."""
+        parts, number = self._builder.parts, self.progress.step + 1
+        full = rates = [group.rates() for group in parts.groups]
+        try:
+            if number < parts.settings.warmup_steps and self._dispatcher is not None:
+                rates = [[rate * number / parts.settings.warmup_steps for rate in own] for own in full]
+                put_rates(parts.groups, rates)
+            return parts.updater.update(window, number, self.seed_step, self.before_update), rates
+        finally:
+            if rates is not full:
+                put_rates(parts.groups, full)
+
     def _fetch_window(self) -> tuple[Window, int]:
         """This rank's batches of the next step, and how many the step has on all ranks."""
         parts, epoch, first = self._builder.parts, self.progress.epoch, self.progress.batch
         source, ranks, most = parts.data.train, parts.hardware.ranks, parts.batches_per_step
-        window, count = [], 0
+        window, count, parts.objective.conventions.first_batch = [], 0, first // ranks.size
         try:
             signals.abandonable = ranks.size == 1
             if source is not None:
@@ -231,8 +254,8 @@ class Loop:
     def _evaluate(self, before_batch: Callable[[], None]) -> None:
         progress, self._is_evaluating = self.progress, True
         self.fire("on_eval_start")
-        if (valid := self._builder.parts.data.valid) is not None:
-            scores = self.scores_on(valid, before_batch)
+        if self._builder.parts.data.valid is not None:
+            scores = self.own_scores(before_batch, is_scheduled=True)
             self._take_scores(scores)
             self.journal.history._record(progress.step, "eval/", scores)
         progress.eval_due, progress.evaluated_at = False, progress.step
@@ -240,23 +263,34 @@ class Loop:
         self.fire("on_eval_end")
 
     def _end_epoch(self) -> None:
+        self.fire(BEFORE_EPOCH_END)
         progress, groups = self.progress, self._builder.parts.groups
         if self._dispatcher is not None and not self._evaluates() and progress.sums:
             self._take_scores(means(progress.sums, progress.weights, groups))
         progress.epoch += 1
         progress.moves += 1
         progress.phase, progress.batch, progress.samples, progress.sums, progress.weights = "between", 0, 0, {}, {}
+        progress.shift = 0
         for group in groups:
-            if not group.per_update and self._dispatcher is not None:
-                group.step_schedule(progress.score)
+            if self._dispatcher is not None:
+                group.step_schedule(after_update=False, score=progress.score)
         self.fire("on_epoch_end")
 
-    def scores_on(self, source: Source, before_batch: Callable[[], None]) -> dict[str, float]:
+    def own_scores(self, before_batch: Callable[[], None], *, is_scheduled: bool = False) -> dict[str, float]:
+        """On the run's evaluation sets. Nothing is recorded, but a model may remember a scheduled evaluation."""
+        parts, scores = self._builder.parts, dict[str, float]()
+        most, valid = parts.settings.eval_batches, parts.data.valid
+        for name, source in parts.data.extra.items():
+            scores |= {f"{name}/{key}": value for key, value in self.scores_on(source, before_batch, most).items()}
+        with parts.objective.conventions.unless_it_fails() if is_scheduled else contextlib.nullcontext():
+            return ({} if valid is None else self.scores_on(valid, before_batch, most)) | scores
+
+    def scores_on(self, source: Source, before_batch: Callable[[], None], most: int | None = None) -> dict[str, float]:
         """An evaluation that records nothing."""
         was_evaluating, self._is_evaluating = self._is_evaluating, True
         try:
             with self.journal.holding() as logged:
-                return self._builder.parts.evaluator.evaluate(source, before_batch, logged)
+                return self._builder.parts.evaluator.evaluate(source, before_batch, logged, most)
         finally:
             self._is_evaluating = was_evaluating
 
@@ -276,6 +310,7 @@ class Loop:
         if not (math.isfinite(score) and (is_better or (may_tie and score == progress.best))):
             return False
         progress.best, progress.best_step = score, progress.step
+        progress.best_settings = {name: self._builder.parts.settings[name] for name in OF_THE_LINE}
         return True
 
     def take_new_best(self) -> bool:
@@ -285,7 +320,7 @@ class Loop:
 
     def set_best(self, score: float | None) -> None:
         """Take a best score from elsewhere; or None, since scores by one target cannot be compared with another's."""
-        self.progress.best, self.progress.best_step = score, -1
+        self.progress.best, self.progress.best_step, self.progress.best_settings = score, -1, {}
         if score is None:
             self.progress.score = None
 
@@ -315,17 +350,19 @@ class Loop:
             return name == "loss" or name in self.progress.sums or (self.last is not None and name in self.last.metrics)
         return kind in ("lr", "grad_norm") or (kind == "eval" and (name == "loss" or name in self.progress.metrics))
 
-    def edit(self, values: dict[str, Any], *, is_between_calls: bool) -> None:
-        """Make and record a `set`.
+    def edit(self, values: dict[str, Any], *, is_between_calls: bool) -> str:
+        """Make and record a `set`. Returns a notice, or "".
 
         An interrupt may have left an epoch's end undone. A rate that is set then is meant for the next step, so it is
         set again once that end has stepped the schedules.
         """
         is_early = is_between_calls and "lr" in values and self._is_at_end_of_epoch()
-        self.make_edit("set", values)
-        self.journal.event(self.progress.step, "set", **values)
-        if is_early:
-            self._rates_after_epoch |= edits.by_group(values["lr"], self._builder.parts.groups)
+        note, detail = self.make_edit("set", values), dict(values)
+        if "train_data" in edits.of_data(values, self._builder.parts.knobs):
+            detail["train_data"] = in_words(values["train_data"])
+        self.journal.event(self.progress.step, "set", **detail)
+        self._rates_after_epoch += [values["lr"]] if is_early else []
+        return note
 
     def _is_at_end_of_epoch(self) -> bool:
         phase = self.progress.phase
@@ -334,9 +371,9 @@ class Loop:
     def set_early_rates_again(self, *, is_replay: bool = False) -> None:
         """A replay has this among its edits already."""
         if self._rates_after_epoch and self.progress.phase == "between":
-            rates, self._rates_after_epoch = self._rates_after_epoch, {}
-            if not is_replay:
-                self.make_edit("set", {"lr": rates})
+            rates, self._rates_after_epoch = self._rates_after_epoch, []
+            for lr in () if is_replay else rates:
+                self.make_edit("set", {"lr": lr})
 
     def skip_batch(self) -> None:
         """Pass over the next step's batches."""
@@ -350,29 +387,28 @@ class Loop:
         self.make_edit("skip", {"batches": count})
         self.journal.event(self.progress.step, "skip", batches=count)
 
-    def make_edit(self, kind: str, values: dict[str, Any]) -> None:
-        progress, parts = self.progress, self._builder.parts
+    def make_edit(self, kind: str, values: dict[str, Any]) -> str:
+        progress, parts, note = self.progress, self._builder.parts, ""
         if kind == "skip":
             self.has_failed = False
             progress.batch += values["batches"]
             progress.samples += values["batches"] * ((parts.data.train and parts.data.train.batch_size) or 0)
         else:
-            edits.apply(values, parts.groups, parts.knobs)
+            of_data = edits.of_data(values, parts.knobs)
+            new = editing_data.edited(of_data, self._builder) if of_data else None  # first, since it may fail
+            edits.apply(values, parts)
+            if new is not None:
+                self.has_failed, note = False, move_to_data(new, self._builder, progress)
+            self._builder.follow_model()
         self.record_edit(kind, values)
+        return note
 
     def record_edit(self, kind: str, values: dict[str, Any]) -> None:
         self.journal.edits.append(RecordedEdit(self.progress.step, self.progress.moves, kind, values))
 
     def follow_batch_size(self, train: Source | None) -> str:
-        """Go on from the same sample, or as near before it as a new batch size allows. Returns a notice, or ''."""
-        progress, size = self.progress, train.batch_size if train else None
-        old, progress.batch_size = progress.batch_size, size or progress.batch_size
-        if not size or not old or size == old or not progress.batch:
-            return ""
-        is_used_up = train is not None and progress.samples == train.samples
-        progress.batch, again = (-(-progress.samples // size), 0) if is_used_up else divmod(progress.samples, size)
-        progress.samples -= again
-        return f"The batch size changed from {old} to {size}" + (f"; {again} samples repeat." if again else ".")
+        """Returns a notice, or ""."""
+        return "" if self._builder.parts.data.is_missing else follow_batch_size(train, self.progress)
 
     def state_dict(self) -> dict[str, Any]:
         progress = {name: getattr(self.progress, name) for name in Progress.__slots__}
@@ -383,4 +419,5 @@ class Loop:
         self.progress, self.last, self._has_new_best = Progress(**deep_copy(state["progress"])), last, False
         self._idle.forget()
         self.has_failed = self.has_failed and self.progress.moves == moves
-        self._rates_after_epoch = dict(state.get("rates_after_epoch", {}))
+        early = state.get("rates_after_epoch") or []
+        self._rates_after_epoch = [dict(early)] if isinstance(early, dict) else list(early)  # as first released

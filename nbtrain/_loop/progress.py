@@ -1,7 +1,7 @@
 """Where a run stands. Position lives here, never in a suspended generator."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 Unit = Literal["steps", "epochs"]
 Goal = tuple[Unit, int]
@@ -16,6 +16,7 @@ class Progress:
     batch: int = 0  # batches of this epoch that are used or skipped
     samples: int = 0  # the same in samples, for a resume at another batch size
     batch_size: int | None = None  # at which `batch` was counted
+    shift: int = 0  # by how many samples this epoch's batches are moved up, so that one begins at an edit of the data
     phase: Literal["between", "train", "closing"] = "between"
     moves: int = 0  # transitions made; an edit is replayed at the same count
     eval_due: bool = False
@@ -26,6 +27,7 @@ class Progress:
     score: float | None = None  # the newest value of the target
     best: float | None = None
     best_step: int = -1
+    best_settings: dict[str, Any] = field(default_factory=dict)  # those that can change, as they were at that step
     goal: Goal | None = None  # what the last fit was to reach
     goal_open: bool = False
 

@@ -11,15 +11,18 @@ from nbtrain._nested import tensors_in
 from nbtrain._notices import Notices
 from nbtrain._seeding import random_state
 from nbtrain.recipes import Recipe
+from nbtrain.recipes._base import users_step
+from nbtrain.recipes._function import FromFunction
 
 
 class AugmentationWatch:
     """Watches one evaluation for the model being given values that are not the batch's own."""
 
     def __init__(self, recipe: Recipe, notices: Notices) -> None:
-        step = type(recipe).train_step
-        code = getattr(inspect.unwrap(step), "__code__", None)
-        is_the_users = not step.__module__.startswith("nbtrain.")
+        step = users_step(recipe)
+        code = getattr(inspect.unwrap(getattr(step, "func", step)), "__code__", None)
+        self._is_a_function = isinstance(recipe, FromFunction)
+        is_the_users = step is not None and (code is not None or not self._is_a_function)
         knows_the_phase = code is not None and "training" in code.co_names
         self._is_watching = is_the_users and type(recipe).eval_step is Recipe.eval_step and not knows_the_phase
         self._recipe, self._notices = recipe, notices
@@ -50,9 +53,12 @@ class AugmentationWatch:
         is_altered = not given[0] if given else random_state() != before
         if is_altered:
             self.finish()
+            who, remedy = f"{type(self._recipe).__name__}.train_step", "give the recipe an eval_step"
+            if self._is_a_function:
+                who, remedy = "The recipe's function", "alter it only if model.training"
             self._notices.once(
-                f"{type(self._recipe).__name__}.train_step alters the batch, and also evaluates, so the scores are for "
-                "altered data. To score the data as it is, give the recipe an eval_step."
+                f"{who} alters the batch, and also evaluates, so the scores are for altered data. To score the data "
+                f"as it is, {remedy}."
             )
 
 

@@ -30,9 +30,16 @@ BeforeBatch = Callable[[], None]  # lets the caller show progress, or end the pa
 
 class Evaluator:
     def __init__(
-        self, objective: Objective, groups: Sequence[Group], hardware: Hardware, seed: int, notices: Notices
+        self,
+        objective: Objective,
+        groups: Sequence[Group],
+        hardware: Hardware,
+        seed: int,
+        notices: Notices,
+        averages: Sequence[switching.Average] = (),
     ) -> None:
         self._objective, self._groups, self._hardware, self._seed = objective, groups, hardware, seed
+        self._averages = averages
         self._watch = AugmentationWatch(objective.recipe, notices)
 
     @contextlib.contextmanager
@@ -41,27 +48,46 @@ class Evaluator:
         release_last_failure()
         modules = self._objective.modules()
         undo = Undo(modules, self._objective.recipe)
-        with switching.for_evaluation(self._groups):
+        with switching.for_evaluation(self._groups), switching.applied(self._averages):
             undo.keep()
             try:
-                with in_eval_mode(modules), torch.no_grad():
+                with self._objective.conventions.undone(), in_eval_mode(modules), torch.no_grad():
                     yield
             finally:
                 undo.restore()
 
     @contextlib.contextmanager
-    def one_pass(self, source: Source, before_batch: BeforeBatch, *, sharded: bool) -> Iterator[Batches]:
+    def one_pass(
+        self,
+        source: Source,
+        before_batch: BeforeBatch,
+        *,
+        sharded: bool,
+        phase: str = "validation",
+        most: int | None = None,
+        seed: int | None = None,
+    ) -> Iterator[Batches]:
         """An undisturbed pass, the same each time. It gives each batch's number, the prepared batch and its size."""
-        with self.undisturbed(), contextlib.closing(self._batches(source, before_batch, sharded)) as each:
-            yield each
+        batches = self._batches(
+            source, before_batch, sharded, most, self._seed if seed is None else derive(seed, "own")
+        )
+        with self.undisturbed(), contextlib.closing(batches) as each:
+            try:
+                seed_all(derive(self._seed, "eval"), -1, self._hardware.accelerators)
+                self._objective.conventions.begin_pass(phase)
+                yield each
+            finally:
+                self._objective.conventions.leave_pass()
 
-    def _batches(self, source: Source, before_batch: BeforeBatch, sharded: bool) -> Batches:
+    def _batches(
+        self, source: Source, before_batch: BeforeBatch, sharded: bool, most: int | None, seed: int
+    ) -> Batches:
         hardware, ranks = self._hardware, self._hardware.ranks
         index, stride = (ranks.rank, ranks.size) if sharded else (0, 1)
-        source.seed, source.stride = derive(self._seed, "eval data"), stride
-        state, stream = source.state_at(0, 0), derive(self._seed, "eval")
+        source.seed, source.stride = derive(seed, "eval data"), stride
+        state, stream = source.state_at(0, 0), derive(seed, "eval")
         try:
-            while True:
+            while most is None or index < most:
                 before_batch()
                 signals.abandonable = ranks.size == 1
                 source.visit(0, index)
@@ -69,6 +95,7 @@ class Evaluator:
                     return
                 batch, samples = source.get(0, index)
                 seed_all(stream, index, hardware.accelerators)
+                self._objective.conventions.batch_number = index // stride
                 yield index, self._objective.prepare(source.pinned(batch, hardware.device)), samples
                 signals.abandonable = False
                 index += stride
@@ -100,12 +127,14 @@ class Evaluator:
             for index in range(len(groups))
         ]
 
-    def evaluate(self, source: Source, before_batch: BeforeBatch, logged: list[tuple[str, Any]]) -> dict[str, float]:
+    def evaluate(
+        self, source: Source, before_batch: BeforeBatch, logged: list[tuple[str, Any]], most: int | None
+    ) -> dict[str, float]:
         """The mean of every loss and metric over the source, and of the values that a batch adds to `logged`."""
         objective, metrics, ranks = self._objective, self._objective.metrics, self._hardware.ranks
         tally, for_objects = Tally(), []
         metrics.reset()
-        with self.one_pass(source, before_batch, sharded=True) as each:
+        with self.one_pass(source, before_batch, sharded=True, most=most) as each:
             for _, batch, samples in each:
                 with self._watch.watching(batch):
                     results = self.score_batch(batch, samples)
@@ -128,17 +157,19 @@ class Evaluator:
             if not tally.sums:
                 raise DatasetError("The evaluation gave no losses: there were no batches, or eval_step returned None.")
             tally.add([(metrics.compute(), 1)])
+            tally.add([({k: v for k, v in objective.conventions.end_pass().items() if k not in tally.sums}, 1)])
         self._watch.finish()
         return tally.means(self._groups)
 
-    def predict(self, source: Source, before_batch: BeforeBatch) -> Any:
+    def predict(self, source: Source, before_batch: BeforeBatch, seed: int | None) -> Any:
         """The outputs for all samples, joined in order on the CPU."""
         outputs, sizes, step = [], [], self._objective.recipe.predict_step
-        with self.one_pass(source, before_batch, sharded=False) as each:
+        with self.one_pass(source, before_batch, sharded=False, phase="predict", seed=seed) as each:
             for _, batch, samples in each:
                 outputs.append(on_cpu(self._forward(step, batch)))
                 sizes.append(samples)
             count = len(outputs)
+            self._objective.conventions.end_pass()
             if count > 1 and set(sizes) == {samples} and is_ambiguous(outputs[-1], samples):
                 with contextlib.suppress(Exception):  # not every model takes a batch of another size
                     other, size = source.resized_batch() or (None, samples - 1)

@@ -1,20 +1,23 @@
 """One optimizer with its schedule and clipping, and the live edits made to them."""
 
+import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.optim import lr_scheduler
 
+from nbtrain._compat.conventions import Pace
 from nbtrain._config.values import jsonable
 from nbtrain._nested import deep_copy
 from nbtrain._step.shortcuts import DirectStep, norm_on_cpu
 from nbtrain.io._format import MACHINE_FLAGS
 from nbtrain.io._plain import is_savable
 from nbtrain.optim._configured import schedule_length
-from nbtrain.optim._schedules import extend_schedule
+from nbtrain.optim._schedules import copy_schedule, extend_schedule
+from nbtrain.optim._submodules import SUBMODULE, Names, split, submodules_of
 from nbtrain.recipes import Recipe
 
 
@@ -35,6 +38,8 @@ class Built:
         arguments = set(inspect.signature(type(scheduler).__init__).parameters) - {"last_epoch", "lr_lambda"}
         schedule = {key: value for key, value in getattr(scheduler, "__dict__", {}).items() if key in arguments}
         takes_all = list(map(id, optimizer.param_groups[0]["params"])) == list(map(id, wanted))
+        if submodules_of(optimizer):
+            takes_all = {p for part in optimizer.param_groups for p in part["params"]} == set(wanted)
         return cls(_savable(defaults), rates, jsonable(_savable(schedule)), by_trainer, takes_all)
 
 
@@ -42,13 +47,22 @@ class Group:
     """A schedule knows nothing of edits. It goes on with its own `_raw` rates, and we scale what it sets."""
 
     def __init__(
-        self, name: str, optimizer: Any, scheduler: Any, built: Built, *, per_update: bool, holds: bool
+        self,
+        name: str,
+        optimizer: Any,
+        scheduler: Any,
+        built: Built,
+        *,
+        per_update: bool,
+        holds: bool,
+        pace: Pace | None = None,
     ) -> None:
         self.name, self.optimizer, self.scheduler, self.built = name, optimizer, scheduler, built
         self.loss_key = f"loss_{name}" if name.isdigit() else f"{name}_loss"
         self.per_update = per_update and scheduler is not None
         self.holds = holds or isinstance(scheduler, lr_scheduler.OneCycleLR)  # keep the last rate past the end
-        self.is_plateau = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
+        self.is_plateau = isinstance(scheduler, lr_scheduler.ReduceLROnPlateau) and pace is None  # on the run's target
+        self._pace = pace
         closure = inspect.signature(optimizer.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
         self.configured_clip: float | None = None
@@ -89,14 +103,44 @@ class Group:
         for part, parameters in zip(parts, members, strict=False):
             part["params"][:] = parameters
         for parameters in members[len(parts) :]:
-            self.optimizer.add_param_group({"params": list(parameters)})
+            if "param_names" in parts[0]:  # torch would refuse a group without them; a load brings the right ones
+                parts.append({**parts[0], "params": list(parameters)})
+            else:
+                self.optimizer.add_param_group({"params": list(parameters)})
         self.follow_parameter_groups()
 
     def parameter_group_names(self) -> list[str]:
-        """Their "name" entries if all have one of their own, else their numbers."""
+        """Their submodules, or else their "name" entries if all have one of their own, or else their numbers."""
+        if names := submodules_of(self.optimizer):
+            return [name or "other" for name in names]
+        return self.users_names() or list(map(str, range(len(self.optimizer.param_groups))))
+
+    def users_names(self) -> list[str]:
         names = [part.get("name") for part in self.optimizer.param_groups]
-        are_good = all(isinstance(name, str) for name in names) and len(set(names)) == len(names)
-        return names if are_good else list(map(str, range(len(names))))
+        return names if all(isinstance(name, str) for name in names) and len(set(names)) == len(names) else []
+
+    def named_rates(self) -> dict[str, float]:
+        """By the names that `set` takes."""
+        rates: dict[str, float] = {}
+        for name, rate in zip(submodules_of(self.optimizer), self.rates(), strict=False):
+            rates.setdefault(name, rate)
+        return rates or {self.name: self.lr}
+
+    def split(self, submodules: Collection[str], names: Names) -> None:
+        """Give these submodules parameter groups of their own. Rates, schedule and state go on as they are."""
+        for source in split(self.optimizer, submodules, names):
+            if self.scheduler is not None:
+                copy_schedule(self.scheduler, source)
+            for values in (self._raw, self._scales, *self._before_zero.values()):
+                if values and len(values) > source:
+                    values.append(values[source])  # type: ignore[arg-type]
+        self.follow_parameter_groups()
+
+    def set_rate_of(self, name: str, lr: float) -> None:
+        """For a submodule that has been split off, or a parameter group that the user has named."""
+        names = self.users_names() if name in self.users_names() else submodules_of(self.optimizer)
+        if name in names:
+            self.set_rates([lr if own == name else rate for own, rate in zip(names, self.rates(), strict=True)])
 
     def fit_state_to_parameters(self) -> None:
         """Give the optimizer's state its parameter's device, dtype and memory layout, which fused kernels rely on."""
@@ -166,26 +210,33 @@ class Group:
         return basis
 
     def set_rates(self, rates: list[float]) -> None:
-        if self.scheduler is not None:
+        if self.scheduler is not None and (self._pace is None or self._pace.step):
             self._raw = self.scheduled_rates()
             # While the schedule is at zero there is no ratio; it is taken from the schedule's next rate.
             self._scales = [rate / raw if raw else None for rate, raw in zip(rates, self._raw, strict=False)]
-        self._write(rates)
+        self.write_rates(rates)
 
-    def step_schedule(self, score: float | None = None) -> None:
+    def step_schedule(self, *, after_update: bool, score: float | None = None) -> None:
+        """If it is due after an update, or else after an epoch."""
         scheduler = self.scheduler
-        if scheduler is None or (self.is_plateau and score is None):
+        if self._pace is not None and self._pace.step is not None:
+            step = functools.partial(self._pace.step, after_update)
+        elif self._pace is not None or scheduler is None or self.per_update != after_update:
+            return
+        else:
+            step = functools.partial(scheduler.step, *[score] * self.is_plateau)
+        if self.is_plateau and score is None:
             return
         if self.holds and (length := self.length) is not None and scheduler.last_epoch + 1 >= length:
             return
         self.optimizer._opt_called = True  # or torch warns after an update that was skipped or made before a load
         if self._raw is None:
-            scheduler.step(*([score] if self.is_plateau else []))
+            step()
             return
         edited = self.rates()
-        self._write(self._raw)
+        self.write_rates(self._raw)
         try:
-            scheduler.step(*([score] if self.is_plateau else []))
+            step()
             self._raw = self.rates()
             for index, (raw, scale) in enumerate(zip(self._raw, self._scales, strict=False)):
                 if scale is not None:
@@ -193,7 +244,7 @@ class Group:
                 elif raw:
                     self._scales[index] = edited[index] / raw
         finally:
-            self._write(edited)
+            self.write_rates(edited)
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -222,6 +273,8 @@ class Group:
         getattr(self.optimizer, "state", {}).clear()  # first, or memory would hold the state twice
         state = deep_copy(state)
         if "param_groups" in state and len(state["param_groups"]) == len(self.optimizer.param_groups):
+            for own in self.optimizer.param_groups:
+                own.pop(SUBMODULE, None)
             state["param_groups"] = [
                 {**own, **{key: value for key, value in theirs.items() if key not in MACHINE_FLAGS}}
                 for own, theirs in zip(self.optimizer.param_groups, state["param_groups"], strict=True)
@@ -229,12 +282,17 @@ class Group:
         self.optimizer.load_state_dict(state)
         self.fit_state_to_parameters()
 
-    def _write(self, rates: list[float]) -> None:
+    def write_rates(self, rates: list[float]) -> None:
         for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
             if isinstance(group["lr"], torch.Tensor):
                 group["lr"].fill_(rate)
             else:
                 group["lr"] = rate
+
+
+def put_rates(groups: Sequence[Group], rates: Sequence[list[float]]) -> None:
+    for group, own in zip(groups, rates, strict=True):
+        group.write_rates(own)
 
 
 def alternate(recipe: Recipe, groups: Sequence[Group]) -> bool:

@@ -1,7 +1,6 @@
 """The `metrics` argument: built-in names, functions and objects; and which of them picks the best model."""
 
 import math
-import operator
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -10,9 +9,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from nbtrain._errors import ConfigError, DatasetError, unknown
+from nbtrain._errors import ConfigError, unknown
 from nbtrain._nested import sketch
-from nbtrain.recipes._weighing import as_module
+from nbtrain._step.scores import MacroF1, accuracy, mean_error, misfit
 
 Record = tuple[dict[str, Any], Any]  # values by name, and the weight that they count for
 _LOWER = {"loss", "error", "mse", "mae", "rmse", "mape", "nll", "perplexity", "ppl", "wer", "cer", "fid"}
@@ -30,60 +29,7 @@ def target_mode(name: str, mode: str) -> Literal["min", "max"]:
     return "min" if mode == "min" else "max"
 
 
-def _accuracy(outputs: torch.Tensor, targets: torch.Tensor, criterion: Any) -> tuple[Any, Any]:
-    criterion = as_module(criterion)
-    ignored = getattr(criterion, "ignore_index", -100)
-    if outputs.dim() == 2 and targets.dim() == 1 and outputs.shape[1] > 1 and targets.is_cpu:
-        wanted = targets.tolist()  # for a batch of labels, lists are faster than small tensor operations
-        count = len(wanted) - wanted.count(ignored)
-        return sum(map(operator.eq, outputs.argmax(1).tolist(), wanted)) / max(count, 1), count
-    by_class = isinstance(criterion, nn.CrossEntropyLoss | nn.NLLLoss)
-    if outputs.numel() == targets.numel():
-        is_known = isinstance(criterion, nn.BCELoss | nn.BCEWithLogitsLoss)
-        is_wide = outputs.dim() > 1 and outputs.shape == targets.shape and outputs.shape[1] > 1
-        if not (is_wide and by_class):
-            right = (outputs.reshape(targets.shape) > _threshold(outputs, criterion)) == (targets > 0.5)
-            if is_known or not is_wide:
-                return right.float().mean(), targets.numel()
-            is_one_hot, by_row = (targets.sum(1) == 1).all(), outputs.argmax(1) == targets.argmax(1)
-            share = torch.where(is_one_hot, by_row.sum() / by_row.numel(), right.float().mean())
-            return share, torch.where(is_one_hot, by_row.numel(), targets.numel())
-        guesses, targets = outputs.argmax(1), targets.argmax(1)
-    elif outputs.shape[:1] + outputs.shape[2:] == targets.shape and (by_class or outputs.shape[:-1] != targets.shape):
-        guesses = outputs.argmax(1)
-    elif outputs.shape[:-1].numel() == targets.numel():
-        guesses = outputs.argmax(-1).reshape(targets.shape)
-    else:
-        raise _misfit("accuracy", outputs, targets)
-    counted = (targets != ignored).sum()
-    return (guesses == targets).sum() / counted.clamp(min=1), counted
-
-
-def _threshold(outputs: torch.Tensor, criterion: Any) -> Any:
-    """0 for logits and 0.5 for probabilities. Under a loss of the user's own, only the values can tell which."""
-    if isinstance(criterion, nn.BCEWithLogitsLoss):
-        return 0.0
-    is_known = isinstance(criterion, nn.BCELoss | nn.MSELoss | nn.L1Loss)
-    return 0.5 if is_known else 0.5 * ((outputs >= 0) & (outputs <= 1)).all()
-
-
-def _mean_error(name: str, power: int) -> Callable[..., tuple[Any, Any]]:
-    def metric(outputs: torch.Tensor, targets: torch.Tensor, criterion: Any) -> tuple[Any, Any]:
-        if outputs.numel() != targets.numel():
-            raise _misfit(name, outputs, targets)
-        return (outputs.reshape(targets.shape) - targets).abs().pow(power).mean(), targets.numel()
-
-    return metric
-
-
-def _misfit(name: str, outputs: Any, targets: Any) -> DatasetError:
-    return DatasetError(
-        f"The metric {name!r} cannot compare outputs that are {sketch(outputs)} with targets that are "
-        f"{sketch(targets)}. Pass a function (outputs, targets) -> value instead."
-    )
-
-
-_BUILT_IN = {"accuracy": _accuracy, "mae": _mean_error("mae", 1), "mse": _mean_error("mse", 2)}
+_BUILT_IN = {"accuracy": accuracy, "mae": mean_error("mae", 1), "mse": mean_error("mse", 2)}
 
 
 def _is_object(metric: Any) -> bool:
@@ -102,9 +48,11 @@ class Metrics:
             if name in self.names or name in ("loss", "weight"):
                 raise ConfigError(f"The metric name {name!r} is taken. Name your metrics with a dict.")
             self.names.append(name)
-            if isinstance(metric, str):
+            if isinstance(metric, str) and metric.lower() == "f1":
+                self.objects[name] = MacroF1()
+            elif isinstance(metric, str):
                 if metric.lower() not in _BUILT_IN:
-                    raise unknown("metric", metric, _BUILT_IN)
+                    raise unknown("metric", metric, [*_BUILT_IN, "f1"])
                 self._built_in[name] = _BUILT_IN[metric.lower()]
             elif isinstance(metric, type) or not (_is_object(metric) or callable(metric)):
                 raise ConfigError(
@@ -114,10 +62,12 @@ class Metrics:
             else:
                 (self.objects if _is_object(metric) else self._functions)[name] = metric
 
-    def prepare(self, device: torch.device, *, is_gathered: bool) -> None:
+    def prepare(self, device: torch.device, criterion: Any, *, is_gathered: bool) -> None:
         """`is_gathered`: the evaluation gives each object every rank's data, so torchmetrics must not do so too."""
         for metric in self.objects.values():
-            if isinstance(metric, nn.Module):
+            if isinstance(metric, MacroF1):
+                metric.criterion = criterion
+            elif isinstance(metric, nn.Module):
                 metric.to(device)
                 for part in metric.modules() if is_gathered else ():
                     vars(part).update(sync_on_compute=False, _to_sync=False)
@@ -134,7 +84,7 @@ class Metrics:
         records: list[Record] = []
         for name, metric in self._built_in.items():
             if not (isinstance(outputs, torch.Tensor) and isinstance(targets, torch.Tensor)):
-                raise _misfit(name, outputs, targets)
+                raise misfit(name, outputs, targets)
             value, weight = metric(outputs, targets, criterion)
             records.append(({name: value}, weight))
         for name, function in self._functions.items():

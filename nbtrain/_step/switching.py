@@ -1,12 +1,22 @@
-"""Optimizers that have a train and an eval mode, as schedule-free ones do, and give the model other weights in each."""
+"""Optimizers and callbacks that give the model other weights for evaluation: schedule-free ones, and `EMA`."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from nbtrain._step.groups import Group
+
+Average = Callable[[], contextlib.AbstractContextManager[object]]  # puts a callback's weights in the model
+
+
+@contextlib.contextmanager
+def applied(averages: Iterable[Average]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for average in averages:
+            stack.enter_context(average())
+        yield
 
 
 def with_modes(groups: Iterable[Group]) -> list[Group]:

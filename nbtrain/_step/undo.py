@@ -22,7 +22,9 @@ class Undo:
 
     def __init__(self, roots: Sequence[nn.Module], recipe: Any) -> None:
         modules = list(dict.fromkeys(module for root in roots for module in root.modules()))
-        self._slots = [(module, name) for module in modules for name in module._buffers]
+        self._slots = [
+            (module, name) for module in modules for name in dict(module._buffers)
+        ]  # TorchScript's is no dict
         self._with_extra_state = [m for m in modules if type(m).set_extra_state is not nn.Module.set_extra_state]
         self._parts = [recipe] if has_state(recipe) else []
         pretrained = {p for root in roots for part in pretrained_parts(root) for p in part.parameters()}
@@ -38,7 +40,7 @@ class Undo:
 
     def keep(self) -> None:
         idle = [p for p in self._parameters if p.grad is None]
-        self._buffers = [module._buffers.get(name) for module, name in self._slots]
+        self._buffers = [module._buffers[name] if name in module._buffers else None for module, name in self._slots]  # noqa: SIM401
         buffers = [buffer for buffer in self._buffers if buffer is not None]
         if buffers or idle or self._small or self._large:
             with torch.no_grad():
@@ -58,7 +60,8 @@ class Undo:
         for (module, name), buffer in zip(self._slots, self._buffers, strict=False):
             module._buffers[name] = buffer
         for slots, members in self._members:
-            slots.update(members)
+            for name, parameter in members.items():
+                slots[name] = parameter
         for tensors, shapes, flat in self._small:
             for tensor, shape, values in zip(tensors, shapes, flat.split([s.numel() for s in shapes]), strict=True):
                 if is_wanted(tensor):
@@ -88,7 +91,7 @@ class Undo:
     def _large_copy(self, tensor: torch.Tensor, kept: tuple[torch.Tensor, int] | None) -> tuple[torch.Tensor, int]:
         """A change through `.data` leaves no sign, so only a buffer that is not saved is taken for a constant table."""
         if kept is None:
-            unsaved = (m._buffers.get(name) for m, name in self._slots if name in m._non_persistent_buffers_set)
+            unsaved = (getattr(m, name, None) for m, name in self._slots if name in m._non_persistent_buffers_set)
             self._tables = {table for table in unsaved if table is not None}
         elif tensor in self._tables and tensor._version == kept[1]:
             return kept

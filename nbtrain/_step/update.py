@@ -109,6 +109,7 @@ class Update:
         objective = self._objective
         if not index:
             self.batch = self.outputs = None  # before the next batch takes memory
+        objective.conventions.batch_number = number
         batch, samples = self._batches[number], self._batches.sizes[number]
         arguments = (batch, objective.criterion) if index is None else (batch, objective.criterion, index)
         try:
@@ -134,6 +135,7 @@ class Update:
             objective.conventions.before_backward(losses.given)
         for count, (loss, groups) in enumerate(losses.objectives, 1):
             self._backward(loss, groups, weight, keep_graph=count < len(losses.objectives))
+            objective.conventions.after_backward()
 
     def _backward(self, loss: Any, groups: Sequence[Group], weight: Any, *, keep_graph: bool) -> None:
         if not getattr(loss, "requires_grad", False):
@@ -284,7 +286,7 @@ class Update:
     def _leave_to_model(self) -> None:
         """The model steps the optimizers itself, so the update can only be checked afterwards."""
         objective, batch = self._objective, self._batches[0]
-        signals.abandonable = False
+        signals.abandonable, objective.conventions.batch_number = False, 0
         with objective.forward_context():
             result = objective.conventions.optimize(batch, objective.precision.scaler)
         self._record(Losses(result, self._batches.sizes[0], (), None), 0, None)

@@ -62,6 +62,7 @@ class Updater:
     def _attempt(self, update: Update, window: Window, seed: Callable[[], None], before: Callable[[], None]) -> None:
         backup = _Backup(self._early) if self._early else None
         self._undo.keep()
+        forget = self._objective.conventions.mark()
 
         def start_pass_again() -> None:
             self._undo.restore_all_but_trainable()
@@ -79,6 +80,8 @@ class Updater:
             signals.abandonable = False
             if not stands:
                 self._undo.restore()
+                if forget is not None:
+                    forget()
                 if backup is not None:
                     backup.restore()
                 scaler = self._objective.precision.scaler

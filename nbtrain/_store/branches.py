@@ -1,29 +1,28 @@
 """The lines that a run has left."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from nbtrain._build.structure import Structure
 from nbtrain._errors import CheckpointError
 from nbtrain._history import History
 from nbtrain._store.lines import Line
 from nbtrain._store.snapshots import Snapshot
+from nbtrain._store.summaries import Summary, summarised
 from nbtrain.io._format import read_checkpoint
 from nbtrain.io._ledger import BranchRecord, located
 
 
 @dataclass(frozen=True)
-class Summary:
-    """How a line has done, as `compare` shows it."""
+class Entry:
+    """A run or a branch, as `compare` takes it."""
 
     name: str
-    history: History
-    step: int
-    target: str
-    best: float | None
-    settings: dict[str, Any]
+    summary: Summary
+    history: Callable[[], History]  # that of a file is read only if it is drawn
+    path: Path | None  # what `load` takes to go on with it
 
 
 class Branch:
@@ -34,9 +33,9 @@ class Branch:
     left_for: the step that the run went to from here.
     """
 
-    def __init__(self, summary: Summary, left_for: int) -> None:
-        self.history, self.step, self.left_for = summary.history, summary.step, left_for
-        self._summary = summary
+    def __init__(self, summary: Summary, history: History, left_for: int, end: Path | None) -> None:
+        self.history, self.step, self.left_for = history, summary.step, left_for
+        self._entry = Entry(f"branch to step {summary.step}", summary, lambda: history, end)
 
     def __repr__(self) -> str:
         return f"Branch(step={self.step}, left_for={self.left_for})"
@@ -65,10 +64,8 @@ def read_branches(home: Path, records: list[BranchRecord], present: History) -> 
         with contextlib.suppress(CheckpointError):
             saved = read_checkpoint(located(home / record.folder / record.end), peek=True)
             if own := saved.own:
-                line, name = Line.in_file(own), f"branch to step {saved.step}"
+                line = Line.in_file(own)
                 line.history._share_with(present)
-                summary = Summary(
-                    name, line.history, saved.step, own["target"][0], own["progress"]["best"], own["settings"]
-                )
-                found[Branch(summary, record.left_for)] = KeptLine(line, None, record, home)
+                branch = Branch(summarised(own, line.history), line.history, record.left_for, saved.path)
+                found[branch] = KeptLine(line, None, record, home)
     return found

@@ -19,9 +19,9 @@ from nbtrain._history import History
 from nbtrain._loop.progress import Progress
 from nbtrain._step.groups import Group
 from nbtrain._store.base import Base
-from nbtrain._store.branches import Summary
 from nbtrain._store.lines import Line
 from nbtrain._store.state import State
+from nbtrain._store.summaries import KEY, Summary, summarised
 from nbtrain.io._format import VERSION, common_keys
 from nbtrain.io._plain import Unsavable, plain
 from nbtrain.optim import NoamLR, StepwiseGradualLR
@@ -55,21 +55,24 @@ class Exporter:
         contents["scaler"], contents["config"] = state["scaler"], config
         if progress["best"] is not None and parts.target.mode == "min":
             contents["model_loss"] = progress["best"]  # or Coqui, going on from here, would replace a better model
-        contents["nbtrain"] = {
+        unread = self._builder.draft.config._unread
+        own = {
             "version": VERSION,
-            **state["run"],
+            **{name: value for name, value in state["run"].items() if name != KEY},
             "parts": _savable(state["run"]["parts"]),
             "extra_state": {name: value for name, value in state["model"].items() if not torch.is_tensor(value)},
             "history": line.history._state(),
             "inputs": [tuple(edit) for edit in line.edits],
-            "settings": {**self._own_settings(), **state["settings"]},
+            "settings": {**self._own_settings(), **{k: v for k, v in state["settings"].items() if k not in unread}},
+            "unread": sorted(unread),
             "frozen": frozen,
             "written": time.time_ns(),
             "before_hooks": self._builder.draft.before_hooks,
             "target": [parts.target.name, parts.target.sign],
             "layout": layout(parts),
+            "has_own_optimizer": self._has_own_optimizer(),
         }
-        return contents
+        return {"nbtrain": {KEY: summarised(own, line.history).as_json(), **own}, **contents}
 
     def config_json(self) -> bytes:
         # Mozilla TTS takes the // of a URL for a comment.
@@ -78,9 +81,23 @@ class Exporter:
     def move_named_files(self, source: Path, target: Path) -> list[Path]:
         return coqui.move_files(self._builder.draft.config._extra, source, target)
 
-    def summary(self, name: str, history: History, progress: Progress) -> Summary:
-        target = self._builder.parts.target.name
-        return Summary(name, history, progress.step, target, progress.best, self._own_settings())
+    def summary(self, history: History, progress: Progress) -> Summary:
+        parts = self._builder.parts
+        own = {
+            "progress": {name: getattr(progress, name) for name in Progress.__slots__},
+            "target": [parts.target.name, parts.target.sign],
+            "settings": self._own_settings(),
+            "unread": self._builder.draft.config._unread,
+            "groups": [group.state_dict() for group in parts.groups],
+            "has_own_optimizer": self._has_own_optimizer(),
+        }
+        return summarised(own, history)
+
+    def _has_own_optimizer(self) -> bool:
+        """Whether the settings do not describe it."""
+        objective = self._builder.parts.objective
+        is_recipes = not type(objective.recipe).get_optimizer.__module__.startswith("nbtrain.")
+        return self._builder.given.optimizer is not None or objective.conventions.makes_own_optimizers or is_recipes
 
     def _own_settings(self) -> dict[str, Any]:
         return self._builder.draft.stored(self.settings)
@@ -160,7 +177,7 @@ def _scheduler_options(group: Group) -> dict[str, Any]:
     """The name and arguments from which Coqui could build this schedule; its state then sets the rest."""
     scheduler, kind = group.scheduler, type(group.scheduler)
     is_known = kind in (NoamLR, StepwiseGradualLR) or getattr(torch.optim.lr_scheduler, kind.__name__, None) is kind
-    if not is_known or group.is_plateau:  # Coqui gives a plateau schedule no loss
+    if not is_known or kind is torch.optim.lr_scheduler.ReduceLROnPlateau:  # Coqui gives a plateau schedule no loss
         return {}
     options = {}
     for name, parameter in list(inspect.signature(kind).parameters.items())[1:]:

@@ -13,6 +13,8 @@ from nbtrain._loop.progress import Progress
 from nbtrain._step.groups import Group
 from nbtrain._store.state import State, restore
 from nbtrain.io._format import Saved
+from nbtrain.optim._configured import pick
+from nbtrain.optim._submodules import names_in, owner_of, submodules_of
 
 # Options by which an optimizer's kind can be told from its state, for files that do not name it.
 _TELLING = {"betas", "dampening", "rho", "alpha", "lr_decay", "etas", "lambd", "history_size"}
@@ -41,7 +43,13 @@ def resume(parts: Parts, loop: Loop, state: State, given: Arguments, overruled: 
     for group, saved in zip(parts.groups, saved_groups, strict=True):
         _apply_defaults(group, saved["defaults"], own_notes)
         if group in restarted:
-            _catch_up(loop.progress, group, restarted[group])
+            _catch_up(loop.progress, group, restarted[group], parts.settings.warmup_steps)
+        elif (
+            "lr" in overruled
+            and given.optimizer is None
+            and (submodules_of(group.optimizer) or isinstance(parts.settings.lr, dict))
+        ):
+            _apply_rates_by_submodule(parts, group)
         elif group.built.rates != saved["built_rates"] and len(group.built.rates) == len(saved["built_rates"]):
             own_notes.append(f"The optimizer's rates {group.built.rates} win over the saved {saved['built_rates']}.")
             _apply_rates(group, saved["built_rates"])
@@ -81,13 +89,26 @@ def _apply_rates(group: Group, saved: list[float]) -> None:
     group.set_rates(rates)
 
 
-def _catch_up(progress: Progress, group: Group, options: list[dict[str, Any]]) -> None:
+def _apply_rates_by_submodule(parts: Parts, group: Group) -> None:
+    """As `_apply_rates`, where the code or the saved run has such rates."""
+    lr = parts.settings.lr
+    rest, asked = pick(lr, parts.groups.index(group), len(parts.groups), "lr"), lr if isinstance(lr, dict) else {}
+    group.split(asked, names_in(parts.objective.model))
+    wanted = [asked.get(owner_of([name], asked), rest) for name in submodules_of(group.optimizer)]
+    first = [part.get("initial_lr") for part in group.optimizer.param_groups]
+    is_cyclic = "max_lr" in group.optimizer.param_groups[0]  # its rate is its peak
+    first = [part["max_lr"] for part in group.optimizer.param_groups] if is_cyclic else first
+    shares = [now / float(then) if then else 1.0 for now, then in zip(group.scheduled_rates(), first, strict=True)]
+    group.set_rates([rate * share for rate, share in zip(wanted, shares, strict=True)])
+
+
+def _catch_up(progress: Progress, group: Group, options: list[dict[str, Any]], warmup: int = 0) -> None:
     """Bring a schedule that has no saved state from where it stands to where the run is."""
     for part, own in zip(group.optimizer.param_groups, options, strict=False):
         part.update(own)
     done = getattr(group.scheduler, "last_epoch", 0)
-    for _ in range((progress.step if group.per_update else progress.epoch) - done):
-        group.step_schedule()
+    for _ in range((progress.step - warmup if group.per_update else progress.epoch) - done):
+        group.step_schedule(after_update=group.per_update)
 
 
 def resume_foreign(

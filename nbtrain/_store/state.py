@@ -8,6 +8,8 @@ import torch
 
 from nbtrain._build.parts import Parts
 from nbtrain._build.settings import OF_THE_LINE
+from nbtrain._config import TrainerConfig
+from nbtrain._config.fields import LATER
 from nbtrain._loop.loop import Loop
 from nbtrain._nested import deep_copy, map_tensors, tensors_in, unwrap
 from nbtrain._results import StepResult
@@ -18,6 +20,7 @@ from nbtrain._step.objective import Objective
 from nbtrain.io._classic import reduction_factor, set_reduction_factor
 from nbtrain.io._format import Saved
 from nbtrain.io._weights import match_weights, weights_of
+from nbtrain.optim._submodules import SUBMODULE
 
 State = dict[str, Any]
 
@@ -41,16 +44,17 @@ def capture(parts: Parts, loop: Loop) -> State:
             "knobs": {name: knob.edited for name, knob in parts.knobs.items() if knob.edited is not None},
             "parts": of_parts,
             "on_device": {name: _on_device(of_parts[name]) for name in of_parts if parts.hardware.accelerators},
+            "data_edits": parts.data.edits.state(),
             "data": None if train is None else train.state_at(loop.progress.epoch, loop.progress.batch),
         },
     }
 
 
 def capture_for_file(parts: Parts, loop: Loop) -> State:
-    """As `capture`, but with the weights that an optimizer with an eval mode gives the model for use."""
-    if not switching.with_modes(parts.groups):
+    """As `capture`, but with the weights that are evaluated, where an optimizer or a callback has others for that."""
+    if not (switching.with_modes(parts.groups) or parts.averages):
         return capture(parts, loop)
-    with switching.for_evaluation(parts.groups) as training_weights:
+    with switching.for_evaluation(parts.groups) as training_weights, switching.applied(parts.averages):
         state = copy_aside(capture(parts, loop))
     state["run"]["training_weights"] = copy_aside(training_weights)
     return state
@@ -63,9 +67,16 @@ def size_of(state: State) -> int:
 
 def state_in(saved: Saved) -> State:
     """The state in a file of ours."""
-    settings = {name: value for name, value in (saved.own or {})["settings"].items() if name in OF_THE_LINE}
+    own, defaults = saved.own or {}, TrainerConfig()
+    read = {name: value for name, value in own["settings"].items() if name not in unread_in(own)}
+    settings = {name: read.get(name, defaults[name]) for name in OF_THE_LINE}
     common = {"r": saved.contents.get("r"), "scaler": saved.contents.get("scaler"), "settings": settings}
     return {"model": saved.weights, "optimizers": saved.states("optimizer"), **common, "run": saved.own}
+
+
+def unread_in(own: Mapping[str, Any]) -> set[str]:
+    """The names among a file's settings that were the user's own, and no settings of ours."""
+    return set(own.get("unread", [name for name in LATER if name in own["settings"]]))
 
 
 def restore(parts: Parts, loop: Loop, state: Mapping[str, Any], last: StepResult | None = None) -> None:
@@ -81,20 +92,20 @@ def restore(parts: Parts, loop: Loop, state: Mapping[str, Any], last: StepResult
     set_reduction_factor(model, state["r"])
     parts.modes.put(own["modes"])
     parts.modes.put_flags(own["trainable"])
-    for number, (group, optimizer, saved) in enumerate(
-        zip(parts.groups, state["optimizers"], own["groups"], strict=False)
-    ):
+    for group, optimizer, saved in zip(parts.groups, state["optimizers"], own["groups"], strict=False):
         if optimizer is not None:
             _regroup(group, saved, optimizer, parts.objective)
             group.load_optimizer(optimizer)
             group.load_state_dict(saved)
-            switching.resume_training(group, own.get("training_weights", {}).get(number))
     if scaler is not None and state["scaler"]:
         scaler.load_state_dict(dict(state["scaler"]))
     for name, part in parts.stateful.items():
         if name in own["parts"]:
             flags = own.get("on_device", {}).get(name, ())
             part.load_state_dict(_placed(own["parts"][name], flags, parts.hardware.device))
+    for number, (group, optimizer) in enumerate(zip(parts.groups, state["optimizers"], strict=False)):
+        if optimizer is not None:  # after a callback has taken its averages out of the model
+            switching.resume_training(group, own.get("training_weights", {}).get(number))
     if parts.data.train is not None:
         parts.data.train.restore(loop.progress.epoch, loop.progress.batch, own["data"] or [[], []])
 
@@ -113,7 +124,17 @@ def _members(group: Group, names: Mapping[Any, str]) -> list[list[str | None]]:
 def _regroup(group: Group, saved: Mapping[str, Any], optimizer: Any, objective: Objective) -> None:
     """Give an optimizer the parameter groups that were added in the saved run, and drop those that were not."""
     count = len(optimizer["param_groups"]) if "param_groups" in optimizer else None
-    own = group.optimizer.param_groups
+    own, members = group.optimizer.param_groups, saved.get("members", [])
+    if any(SUBMODULE in part for part in (*own, *optimizer.get("param_groups", ()))):
+        named = _named_parameters(objective)
+        outside = (
+            [p for p in group.parameters if p not in set(named.values())]
+            if any(None in names for names in members)
+            else []
+        )
+        if members and all(name is None or name in named for names in members for name in names):
+            group.put_members([[named[name] if name else outside.pop(0) for name in names] for names in members])
+        return
     if count in (None, len(own)) or len(saved["built_rates"]) != len(group.built.rates):
         return
     named = _named_parameters(objective)

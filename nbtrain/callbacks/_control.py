@@ -105,9 +105,11 @@ class EarlyStopping(_Stateful):
     """Stop and save when `config.target_loss` has not improved by more than `min_delta` in `patience` evaluations.
 
     Without evaluation it counts epochs, and watches their training mean. A later `fit` starts a new count.
+    With `restore_best`, the run then rewinds to its best model, and the later steps stay as a branch.
     """
 
-    def __init__(self, patience: int = 5, min_delta: float = 0.0) -> None:
+    def __init__(self, patience: int = 5, min_delta: float = 0.0, restore_best: bool = False) -> None:
+        self._restores_best = restore_best
         self._patience = positive("patience", patience)
         self._min_delta = positive("min_delta", min_delta or None, numbers.Real) or 0.0
         self._state = PerTrainer(target=[], best=None, waited=0)
@@ -127,6 +129,8 @@ class EarlyStopping(_Stateful):
         if state["waited"] >= self._patience:
             state["waited"] = 0
             trainer.stop(f"{name} has not improved in {self._patience} evaluations")
+            if self._restores_best:
+                trainer.rewind("best")
 
     def on_epoch_end(self, trainer: Any) -> None:
         if not _has_evaluated(trainer):

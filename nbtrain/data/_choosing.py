@@ -86,6 +86,17 @@ def make_source(
     return source
 
 
+def rebatched(data: Any, size: int) -> Any:
+    """A DataLoader at another batch size. Any other data is returned as it is."""
+    if not isinstance(data, DataLoader) or type(data.batch_sampler) is not torch_data.BatchSampler:
+        return data
+    loader, batches = copy.copy(data), data.batch_sampler
+    vars(loader).update(
+        batch_size=size, _iterator=None, batch_sampler=torch_data.BatchSampler(batches.sampler, size, batches.drop_last)
+    )
+    return loader
+
+
 def _is_dataset(data: Any, collate_fn: Any) -> bool:
     if isinstance(data, list | tuple):
         return collate_fn is not None

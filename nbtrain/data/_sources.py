@@ -1,7 +1,7 @@
 """Batches by position: a source gives batch `index` of epoch `epoch`, the same one however often it is asked."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -62,6 +62,9 @@ class Source:
     whole: Any = None  # all of the data in a batch's form, when every batch is made of rows of it
     pins_memory = False  # as the user's loader would, where no workers do it
     seed = 0
+    holders: Sequence[Any] = ()  # the user's data, and the data sets and samplers inside it
+    has_rows = False  # whether samples have numbers, by which they can be excluded
+    excluded: frozenset[int] = frozenset()
     stride = 1  # with several ranks, each asks for every stride-th batch
 
     def __init__(self, by_epoch: Iterable[Any] = (), by_batch: Iterable[Any] = ()) -> None:
@@ -77,6 +80,20 @@ class Source:
     def rows(self, epoch: int, index: int) -> list[Any] | None:
         """The dataset indices of a batch's samples, where the data has indices."""
         return None
+
+    def exclude(self, rows: Iterable[int]) -> None:
+        raise NotImplementedError
+
+    def position(self, epoch: int, index: int) -> int:
+        """Where a batch begins, in terms that hold for another batch size and other excluded samples too."""
+        return index * (self.batch_size or 1)
+
+    def place(self, epoch: int, position: int) -> tuple[int, int]:
+        """The batch that begins at a position, and the `shift_batches` that it needs for that."""
+        return position // (self.batch_size or 1), 0
+
+    def shift_batches(self, epoch: int, shift: int) -> None:
+        """Have that epoch's batches begin so many samples earlier."""
 
     def batch_of(self, rows: list[Any]) -> Any:
         """A batch of these samples, where the data has indices. It is read in this process."""
@@ -132,10 +149,10 @@ class _Planned(Source):
         datasets = inner_parts(dataset)
         samplers = [part for part in inner_parts(sampler) if not any(part is known for known in datasets)]
         super().__init__(samplers, datasets)
-        self._parts = datasets + samplers
+        self.holders = datasets + samplers
         self._sampler, self._shuffle, self._drop_last = sampler, shuffle, drop_last
         self._plan: Any = None
-        self._epoch = -1
+        self._epoch, self._shifts = -1, dict[int, int]()
         self._dataset, self.batch_size = dataset, batch_size
         self._measure()
 
@@ -145,7 +162,27 @@ class _Planned(Source):
         if self._sampler is not None:
             self.length = known_length(self._sampler)
         elif self.samples is not None and (size := self.batch_size):
-            self.length = self.samples // size if self._drop_last else -(-self.samples // size)
+            kept = self.samples - len(self.excluded)
+            self.length = kept // size if self._drop_last else -(-kept // size)
+        self.has_rows = self.samples is not None and self.batch_size != 0
+
+    def exclude(self, rows: Iterable[int]) -> None:
+        self.excluded = frozenset(rows)
+        self._measure()
+        self._forget()
+
+    def position(self, epoch: int, index: int) -> int:
+        self.has(epoch, 0)
+        return self._plan.position(index)
+
+    def place(self, epoch: int, position: int) -> tuple[int, int]:
+        self.has(epoch, 0)
+        return self._plan.place(position)
+
+    def shift_batches(self, epoch: int, shift: int) -> None:
+        if shift != self._shifts.get(epoch, 0) or (self._shifts and epoch not in self._shifts):
+            self._shifts = {epoch: shift} if shift else {}
+            self._forget()
 
     def follow_length(self) -> bool:
         if self.whole is not None or known_length(self._dataset) == self._items:
@@ -183,13 +220,14 @@ class _Planned(Source):
         if self.whole is None:
             seed_all(seed)
             self._by_epoch.visit(epoch)
-            announce_epoch(self._parts, epoch)
+            announce_epoch(self.holders, epoch)
             self.follow_length()
         if self._sampler is not None:
-            self._plan = SampledPlan(self._sampler, seed)
+            self._plan = SampledPlan(self._sampler, seed, self.batch_size, self.excluded)
         else:
             order = seed if self._shuffle else None
-            self._plan = EvenPlan(self.samples or 0, self.batch_size or 1, order, drop_last=self._drop_last)
+            size, shift = self.batch_size or 1, self._shifts.get(epoch, 0)
+            self._plan = EvenPlan(self.samples or 0, size, order, self.excluded, shift, drop_last=self._drop_last)
         self._epoch = epoch
 
 

@@ -45,16 +45,16 @@ class IterableSource(Source):
         if isinstance(iterable, DataLoader):
             self.batch_size = iterable.batch_size
             iterable = _workers.private_copy(iterable) if iterable.num_workers else iterable
-        self._parts = inner_parts(iterable)
-        super().__init__(_Rewound(part) if _is_stateful_loader(part) else part for part in self._parts)
+        self.holders = inner_parts(iterable)
+        super().__init__(_Rewound(part) if _is_stateful_loader(part) else part for part in self.holders)
         self._iterable, self._name = iterable, name
         self.length = known_length(iterable)
         self._iterator: Iterator[Any] | None = None
         self._epoch = -1
         self._buffer: dict[int, Any] = {}
         self._fetched = self._floor = 0
-        has_workers = any(isinstance(part, DataLoader) and part.num_workers for part in self._parts)
-        self._stateful = None if has_workers else next(filter(has_state, self._parts), None)
+        has_workers = any(isinstance(part, DataLoader) and part.num_workers for part in self.holders)
+        self._stateful = None if has_workers else next(filter(has_state, self.holders), None)
         self._states: dict[int, Any] = {}  # from before the epoch's first batch, and before each one in the buffer
         self._bookmark: dict[str, Any] | None = None  # to be used when its epoch is opened
 
@@ -112,10 +112,10 @@ class IterableSource(Source):
     def _open(self, epoch: int, state: Any = None) -> None:
         self.close()
         self._stream = derive(self.seed, "fetch", epoch)
-        self._generators = BorrowedGenerators(self._parts, self._stream)
+        self._generators = BorrowedGenerators(self.holders, self._stream)
         seed_all(self._stream, -1)
         self._by_epoch.visit(epoch)
-        announce_epoch(self._parts, epoch)
+        announce_epoch(self.holders, epoch)
         if self._stateful is not None and state is not None:
             self._stateful.load_state_dict(deep_copy(state))
         with self._generators.lent():

@@ -11,13 +11,15 @@ from nbtrain._config import TrainerConfig
 from nbtrain._errors import ConfigError
 from nbtrain._nested import comes_from
 from nbtrain.optim._registry import OPTIMIZERS, SCHEDULERS, create_optimizer, create_scheduler
-from nbtrain.optim._schedules import NoamLR, StepwiseGradualLR
+from nbtrain.optim._schedules import LinearDecay, NoamLR, StepwiseGradualLR
 
 _DIVIDING = tuple(getattr(torch.optim, name) for name in ("Adam", "AdamW", "NAdam", "RAdam", "RMSprop", "Adagrad"))
 
 
 def pick(value: Any, index: int, count: int, name: str) -> Any:
     """The share of optimizer `index` in a setting that is one value or a list."""
+    if name == "lr" and isinstance(value, dict):  # the rate of whatever is in none of these submodules
+        return value.get("", min(value.values()))
     if not isinstance(value, list | tuple):
         return value
     if len(value) not in (1, count):
@@ -71,6 +73,21 @@ def counts_updates(config: TrainerConfig, scheduler: Any) -> bool:
     return issubclass(kind, _BY_UPDATE) or any(word in name for word in ("noam", "warmup", "stepwise"))
 
 
+def warmup_steps(config: TrainerConfig) -> int:
+    return 0 if "warmup_steps" in config._unread else config.warmup_steps
+
+
+def rising_notice(config: TrainerConfig, index: int, count: int) -> str:
+    """Other libraries mean a decay by "linear"."""
+    name, options = (pick(config[key], index, count, key) for key in ("lr_scheduler", "lr_scheduler_params"))
+    if name != "linear" or options:
+        return ""
+    return (
+        'The schedule "linear" is torch\'s LinearLR, which rises to the rate over five epochs and then holds it. '
+        'For a rate that falls to 0, use "linear_decay".'
+    )
+
+
 def cadence_notice(config: TrainerConfig, scheduler: Any) -> str:
     """What to say of a scheduler that might count either epochs or updates; "" when there is no doubt."""
     if scheduler is None or config.scheduler_after_epoch is not None or not _could_count_either(config, scheduler):
@@ -107,7 +124,7 @@ def _has_warmup_steps(rule: Any) -> bool:
     return "num_warmup_steps" in getattr(rule, "keywords", ())
 
 
-_BY_UPDATE = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR, NoamLR, StepwiseGradualLR)
+_BY_UPDATE = (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR, LinearDecay, NoamLR, StepwiseGradualLR)
 # Schedules that torch describes in epochs, each with the attribute that says when it first changes or ends.
 _BY_EPOCH: dict[type, str] = {
     lr_scheduler.StepLR: "step_size",
@@ -135,8 +152,10 @@ def configured_scheduler(
     options = dict(pick(config.lr_scheduler_params, index, count, "lr_scheduler_params"))
     kind = SCHEDULERS.find(name)[0]
     key = _LENGTH_OPTIONS.get(kind)
+    warmup = warmup_steps(config) * counts_updates(config, kind) if key else 0
     if key and "total_steps" in options:
         options[key] = options.pop("total_steps")
+        options[key] = max(1, options[key] - warmup) if warmup else options[key]
     if key and not options.keys() & {key, "steps_per_epoch"}:
         per_epoch = steps_per_epoch if counts_updates(config, kind) else 1
         if per_epoch is None:
@@ -144,7 +163,7 @@ def configured_scheduler(
                 f"The scheduler {name!r} needs the run's length, but the training data has no length. "
                 "Give it as lr_scheduler_params={'total_steps': ...}."
             )
-        options[key] = max(1, config.epochs * per_epoch)
+        options[key] = max(1, config.epochs * per_epoch - warmup)
     if kind is lr_scheduler.OneCycleLR:
         options.setdefault("max_lr", [group["lr"] for group in optimizer.param_groups])
     if kind in (lr_scheduler.OneCycleLR, lr_scheduler.CyclicLR):
@@ -156,6 +175,7 @@ _LENGTH_OPTIONS: dict[Any, str] = {
     lr_scheduler.OneCycleLR: "total_steps",
     lr_scheduler.CosineAnnealingLR: "T_max",
     lr_scheduler.PolynomialLR: "total_iters",
+    LinearDecay: "total_steps",
 }
 
 

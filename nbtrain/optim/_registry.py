@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from nbtrain._errors import ConfigError, unknown
-from nbtrain.optim._schedules import NoamLR, StepwiseGradualLR
+from nbtrain.optim._schedules import LinearDecay, NoamLR, StepwiseGradualLR
 
 Maker = Callable[..., Any]
 
@@ -90,6 +90,7 @@ SCHEDULERS.entries |= {
     "noamlr": (NoamLR, {"warmup_steps": 0.1}),  # Coqui's name keeps Coqui's default
     "stepwise_gradual": (StepwiseGradualLR, {}),
     "stepwisegraduallr": (StepwiseGradualLR, {}),
+    "linear_decay": (LinearDecay, {}),
     "cosine": SCHEDULERS.entries["cosineannealinglr"],
     "plateau": SCHEDULERS.entries["reducelronplateau"],
 }
@@ -111,7 +112,7 @@ def create_scheduler(name: str, optimizer: Optimizer, **options: Any) -> LRSched
     """Build a schedule. An option that it does not take is a `ConfigError`.
 
     `name`, in any case: a class of `torch.optim.lr_scheduler` with or without its "LR", "cosine", "plateau", "noam",
-    "warmuplr", "stepwise_gradual" or a registered name. Or "module:Class".
+    "linear_decay", "warmuplr", "stepwise_gradual" or a registered name. Or "module:Class".
 
     >>> create_scheduler("noam", optimizer, warmup_steps=4000)
     """

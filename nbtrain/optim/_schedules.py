@@ -1,4 +1,4 @@
-"""What torch's schedules lack: two from speech toolkits, and a place for parameter groups that are added later."""
+"""What torch's schedules lack: three more kinds, and a place for parameter groups that are added later."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,6 +27,19 @@ class NoamLR(LRScheduler):
         return [rate * min(progress, progress**-0.5) for rate in self.base_lrs]
 
 
+class LinearDecay(LRScheduler):
+    """Fall in a straight line from the optimizer's rate, to reach 0 after `total_steps` updates."""
+
+    def __init__(self, optimizer: Optimizer, total_steps: int, last_epoch: int = -1) -> None:
+        if not total_steps > 0:
+            raise ConfigError(f"total_steps must be above 0; got {total_steps!r}.")
+        self.total_steps = total_steps
+        super().__init__(optimizer, last_epoch)
+
+    def get_lr(self) -> list[Any]:
+        return [rate * max(0.0, 1 - self.last_epoch / self.total_steps) for rate in self.base_lrs]
+
+
 class StepwiseGradualLR(LRScheduler):
     """Take the rate of the last `[threshold, rate]` pair that has been reached; before any, the optimizer's own.
 
@@ -50,13 +63,26 @@ class StepwiseGradualLR(LRScheduler):
         return [reached[-1] if reached else rate for rate in self.base_lrs]
 
 
+def copy_schedule(scheduler: Any, source: int) -> None:
+    """Let one more parameter group follow a schedule as the group `source` does."""
+    for one in _inner(scheduler):
+        copy_schedule(one, source)
+    for name in _BY_GROUP:
+        if isinstance(values := vars(scheduler).get(name), list) and len(values) > source:
+            vars(scheduler)[name] = [*values, values[source]]
+
+
+def _inner(scheduler: Any) -> list[Any]:
+    wrapped = [value for value in vars(scheduler).values() if isinstance(value, LRScheduler)]
+    return [*getattr(scheduler, "_schedulers", ()), *wrapped]
+
+
 def extend_schedule(scheduler: Any, first_rate: float) -> None:
     """Let parameter groups that were added after a schedule was built follow it, in proportion to the first group.
 
     `first_rate` is the rate that the schedule now gives that group.
     """
-    inner = [value for value in vars(scheduler).values() if isinstance(value, LRScheduler)]
-    for one in (*getattr(scheduler, "_schedulers", ()), *inner):
+    for one in _inner(scheduler):
         extend_schedule(one, first_rate)
     parts = getattr(getattr(scheduler, "optimizer", None), "param_groups", [])
     lists = {name: values for name in _BY_GROUP if parts and isinstance(values := getattr(scheduler, name, 0), list)}

@@ -28,6 +28,10 @@ class Context:
     eval_data: Any
     steps_per_epoch: int | None = None
     samples: int | None = None
+    batches: int | None = None  # in an epoch, on all ranks together
+    ranks: int = 1
+    gather: Callable[[Any], list[Any]] = lambda value: [value]  # every rank's value
+    data_module: Any = None
 
 
 class Recipe:
@@ -50,6 +54,7 @@ class Recipe:
     config: TrainerConfig
 
     _context = Context(lambda: None, TrainerConfig(), None, None, None)
+    _users_step: Any = None  # the user's function that `train_step` hands each batch to
     _inputs = 0  # how many of a supervised batch's items are the model's inputs, once that is known
 
     @property
@@ -112,7 +117,7 @@ class Recipe:
             inputs, targets = split(batch)
             named = type(inputs) is tuple and len(inputs) == 1 and isinstance(inputs[0], Mapping)
             outputs = self._call_model(inputs[0] if named else inputs, whole_batch=False)
-        self._inputs = len(batch) - 1
+        self._inputs = len(batch) - 1 if isinstance(batch, tuple | list) else 0
         logits = logits_of(outputs)
         self._labels.check(criterion, logits, targets)
         loss = self._guard.call(criterion, logits, targets)
@@ -165,7 +170,9 @@ class Recipe:
         """Drop what belongs to an earlier trainer's run."""
 
     def _with_own_loss(self, batch: Any, optimizer_idx: int | None) -> tuple[Any, dict[str, Any]]:
-        outputs = self._call_model(batch, optimizer_idx)
+        return self._losses_of(self._call_model(batch, optimizer_idx), batch)
+
+    def _losses_of(self, outputs: Any, batch: Any) -> tuple[Any, dict[str, Any]]:
         losses, labels = losses_in(outputs), batch.get("labels") if isinstance(batch, Mapping) else None
         if labels is not None:
             self._tokens.observe(losses.get("loss"), logits_of(outputs), labels)
@@ -197,8 +204,20 @@ def start_run(recipe: Recipe) -> None:
 
 def has_own_step(recipe: Recipe) -> bool:
     """Whether code of the user's reads the batches, so that we cannot know their form."""
-    kind = type(recipe)
-    return not kind.train_step.__module__.startswith("nbtrain.") or kind.format_batch is not Recipe.format_batch
+    return users_step(recipe) is not None or type(recipe).format_batch is not Recipe.format_batch
+
+
+def users_step(recipe: Recipe) -> Any:
+    """The user's own function that computes a step's losses, if there is one."""
+    step = type(recipe).train_step
+    return recipe._users_step if step.__module__.startswith("nbtrain.") else step
+
+
+def taken_by_model(recipe: Recipe, inputs: Any) -> Any:
+    """A dict of inputs without the entries that the model is not given, as far as that is known."""
+    if not isinstance(inputs, Mapping) or has_own_step(recipe):
+        return inputs
+    return recipe._forward.arguments(inputs, whole_batch=True)[1] or inputs
 
 
 def check_first_batches(recipe: Recipe, criterion: Any, firsts: Sequence[tuple[Any, Any]]) -> None:

@@ -9,7 +9,7 @@ from torch import nn
 
 from nbtrain._compat import huggingface, pythae
 from nbtrain._errors import ConfigError, DatasetError
-from nbtrain._nested import TARGET_KEYS, sketch, tensors_in, unwrap
+from nbtrain._nested import TARGET_KEYS, comes_from, sketch, tensors_in, unwrap
 
 
 class Forward:
@@ -44,6 +44,8 @@ class Forward:
             return (pythae.as_dict(inputs),), {}
         if isinstance(inputs, Mapping):
             return self._from_mapping(inputs)
+        if is_graph(inputs) and len(self.required) > 1:
+            return (), {name: getattr(inputs, name) for name in self.names if getattr(inputs, name, None) is not None}
         if type(inputs) not in (tuple, list):
             return (inputs,), {}
         if not whole_batch or self.any_number:
@@ -86,8 +88,14 @@ class Forward:
         raise DatasetError(f"The model's forward needs the key {missing[0]!r}, but a batch is {sketch(inputs)}.")
 
 
+def is_graph(batch: Any) -> bool:
+    return not isinstance(batch, torch.Tensor | tuple | list) and comes_from(batch, "torch_geometric")
+
+
 def split(batch: Any) -> tuple[Any, Any]:
     """A supervised batch as its inputs and its targets."""
+    if is_graph(batch) and getattr(batch, "y", None) is not None:
+        return batch, batch.y
     if isinstance(batch, tuple | list) and len(batch) >= 2:
         return tuple(batch[:-1]), batch[-1]
     if isinstance(batch, Mapping):

@@ -8,13 +8,16 @@ from torch import nn
 from nbtrain._compat import pythae
 from nbtrain._compat.conventions import Conventions
 from nbtrain._compat.coqui import implemented
+from nbtrain._compat.lightning.modules import is_module
 from nbtrain._config import TrainerConfig
 from nbtrain._errors import ConfigError, unknown
-from nbtrain._nested import sketch
+from nbtrain._nested import sketch, unwrap
 from nbtrain.recipes._base import Recipe
 from nbtrain.recipes._coqui import CoquiModel
 from nbtrain.recipes._cyclical import CyclicalKL
+from nbtrain.recipes._function import FromFunction
 from nbtrain.recipes._grouped import Adversarial, Coupled, CoupledAdversarial
+from nbtrain.recipes._lightning import LightningModel
 
 _BY_NAME: dict[str, type[Recipe]] = {
     "supervised": Recipe,
@@ -36,13 +39,17 @@ def asked_for(given: Any, config: TrainerConfig) -> Recipe | None:
             raise unknown("recipe", config.recipe, _BY_NAME)
     if given is None:
         return None
+    if callable(given) and not isinstance(given, type):
+        return FromFunction(given)
     if not (isinstance(given, type) and issubclass(given, Recipe)):
-        raise ConfigError(f"recipe must be a name, a Recipe or a subclass of it; got {sketch(given)}.")
+        raise ConfigError(f"recipe must be a name, a Recipe or a subclass of it, or a function; got {sketch(given)}.")
     return _built(given, config)
 
 
 def for_model(model: nn.Module, config: TrainerConfig) -> Recipe:
     """The recipe for a model that was given none."""
+    if is_module(unwrap(model)):
+        return _built(LightningModel, config)
     if pythae.is_pythae(model):
         return _built(_BY_NAME[pythae.recipe_name(model)], config)
     return _built(CoquiModel if implemented(model, "train_step") or implemented(model, "optimize") else Recipe, config)

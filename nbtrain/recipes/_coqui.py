@@ -34,6 +34,7 @@ class CoquiModel(Recipe, Conventions):
         super()._study_model()
         self._methods = {name: method for name in _STEP_METHODS if (method := implemented(self.model, name))}
         self.steps_own_optimizers = "optimize" in self._methods
+        self.makes_own_optimizers = bool(implemented(self.model, "get_optimizer"))
         self._assigned: dict[tuple[str, str], None] = {}  # by module and name
 
     def get_criterion(self) -> Any:

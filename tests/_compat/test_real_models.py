@@ -1,4 +1,4 @@
-"""Coqui TTS and pretrained models, each with its real packages in a side environment."""
+"""Other projects' models and tools, each with its real packages in a side environment."""
 
 import pytest
 
@@ -13,3 +13,11 @@ def test_coqui_tts():
 
 def test_pretrained_models():
     run_side_tests("pretrained", "real_pretrained.py")
+
+
+def test_lightning():
+    run_side_tests("tools", "real_lightning.py")
+
+
+def test_trackers_and_graphs():
+    run_side_tests("tools", "real_tools.py")

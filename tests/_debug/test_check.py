@@ -1,9 +1,13 @@
+import random
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.bugs.kit import Net
+from nbtrain import NbtrainError
 from support import assert_same_run, data, make, straight
 
 
@@ -67,3 +71,27 @@ def test_another_models_gradients_are_left_alone():
     teacher = nn.Linear(4, 3)
     make(loss=lambda outputs, y: (outputs - teacher(data(len(y))[0])).square().mean()).check()
     assert teacher.weight.grad is None
+
+
+def test_attributes_and_private_generators_are_left_as_they_were():
+    class Remembering(nn.Linear):
+        def forward(self, x):
+            self.calls.append(len(x))
+            return super().forward(x) + len(self.calls) * self.draws.random()
+
+    class Noisy(torch.utils.data.TensorDataset):
+        def __getitem__(self, row):
+            return self.tensors[0][row] + self.draws.random(), self.tensors[1][row]
+
+    def build():
+        torch.manual_seed(0)
+        model, train = Remembering(4, 3), Noisy(*data())
+        model.calls, model.draws, train.draws = [], np.random.default_rng(0), random.Random(0)
+        return make(model, train, None)
+
+    trainer, straight = build(), build()
+    trainer.step(3)
+    trainer.check(), trainer.find_lr(steps=10)
+    with pytest.raises(NbtrainError, match="did not reproduce"):
+        trainer.inspect(3)
+    assert trainer.step(2).loss == straight.step(5).loss

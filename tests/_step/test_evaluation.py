@@ -299,3 +299,46 @@ def test_an_own_step_that_mixes_in_place_is_noticed_and_one_that_scales_is_not(i
 
     make(recipe=InPlace).eval()
     assert ("alters the batch" in capsys.readouterr().out) == is_mixed
+
+
+@pytest.mark.parametrize("kind", ["classes", "tokens", "binary", "labels"])
+def test_f1_is_the_macro_score_of_the_whole_set(kind):
+    x, y = data(50, 1)
+    scores = torchmetrics.functional.classification
+    if kind in ("classes", "tokens"):
+        x, y = (
+            (x, y) if kind == "classes" else (x.view(10, 5, 4).mT, y.view(10, 5).masked_fill(y.view(10, 5) == 1, -100))
+        )
+        model, loss = nn.Linear(4, 4) if kind == "classes" else nn.Conv1d(4, 3, 1), nn.CrossEntropyLoss()
+        expected = scores.multiclass_f1_score(model(x), y, model.weight.shape[0], "macro", ignore_index=-100)
+    else:
+        y = (x[:, : 1 if kind == "binary" else 3] > 0.5).float()
+        model, loss = nn.Linear(4, y.shape[1]), nn.BCEWithLogitsLoss()
+        guesses = (model(x) > 0).long()
+        score = scores.multiclass_f1_score if kind == "binary" else scores.multilabel_f1_score
+        expected = score(guesses, y.long(), 2 if kind == "binary" else 3, average="macro")
+    trainer = make(model, (x, y), (x, y), loss=loss, metrics="f1", batch_size=3, target_loss="f1")
+    assert trainer.eval()["f1"] == pytest.approx(expected.item()) and trainer.target.mode == "max"
+
+
+def test_further_evaluation_sets_and_a_limit():
+    x, y = other = data(30, 5)
+    trainer = make(extra_eval={"other": other}, eval_batches=2, metrics="accuracy", target_loss="other/accuracy")
+    result = trainer.fit(1)
+    assert result.metrics == trainer.eval() and next(iter(result.metrics)) == "loss"
+    assert (
+        trainer.history["eval/other/loss"] == [trainer.eval((x[:16], y[:16]))["loss"]] != [trainer.eval(other)["loss"]]
+    )
+    assert trainer.best_loss == result.metrics["other/accuracy"]
+    with pytest.raises(ConfigError, match="extra_eval adds to eval_data"):
+        make(valid=None, extra_eval={"other": other})
+
+
+def test_another_seed_gives_predict_other_draws():
+    class AlwaysDropping(nn.Linear):
+        def forward(self, x):
+            return nn.functional.dropout(super().forward(x))
+
+    trainer, x = make(AlwaysDropping(4, 3)), data()[0]
+    draws = [tuple(trainer.predict(x, seed).flatten().tolist()) for seed in (None, None, 0, 0, 1)]
+    assert draws[0] == draws[1] and draws[2] == draws[3] and len(set(draws)) == 3

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import pytest
@@ -5,7 +6,7 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
-from nbtrain import ConfigError
+from nbtrain import ConfigError, TrainerConfig
 from nbtrain.optim import create_optimizer, create_scheduler, register_optimizer, register_scheduler
 from support import make, straight
 from support.loaders import Stream
@@ -136,3 +137,45 @@ def test_a_guess_at_a_schedules_cadence_is_named(scheduler, is_guess, capsys):
     assert trainer.scheduler.last_epoch == (7 if scheduler == "onecycle" else 1)
     make(scheduler=scheduler, scheduler_after_epoch=True)
     assert capsys.readouterr().out == ""
+
+
+def test_a_warm_up_comes_before_the_schedule_and_shortens_it():
+    trainer = make(lr=0.6, warmup_steps=4, scheduler="linear_decay", epochs=2)
+    trainer.fit()
+    assert trainer.history["lr"][:] == pytest.approx([0.15, 0.3, 0.45, 0.6, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1])
+    by_hand = make(lr=0.6)
+    for rate in trainer.history["lr"]:
+        by_hand.set(lr=rate)
+        by_hand.step()
+    assert by_hand.history["train/loss"] == trainer.history["train/loss"]
+
+
+def test_a_rate_that_is_set_in_a_warm_up_is_the_one_that_it_rises_to():
+    trainer = make(lr=0.4, warmup_steps=4, scheduler="plateau")
+    trainer.step()
+    trainer.set(lr=0.8)
+    trainer.step(4)
+    assert trainer.history["lr"][:] == pytest.approx([0.1, 0.4, 0.6, 0.8, 0.8])
+
+
+def test_the_rising_linear_schedule_says_so_unless_it_has_options(capsys):
+    make(scheduler="linear", lr_scheduler_params={"total_iters": 3}, scheduler_after_epoch=True)
+    assert capsys.readouterr().out == ""
+    make(scheduler="linear")
+    assert '"linear_decay"' in capsys.readouterr().out
+
+
+def test_a_warmup_steps_of_the_users_own_stays_theirs(capsys):
+    @dataclasses.dataclass
+    class Own(TrainerConfig):
+        warmup_steps: float = 100.5
+
+    first = make(config=Own())
+    assert "leaves it to your code" in capsys.readouterr().out
+    contents = torch.load(first.fit(steps=2).checkpoint)
+    del contents["nbtrain"]["unread"]  # as in a file of the first release
+    torch.save(contents, "old.pth")
+    resumed, mozillas = make(), make(config={"noam_schedule": False, "warmup_steps": 4000})
+    resumed.load("old.pth")
+    assert [trainer.step().lr for trainer in (first, resumed, mozillas)] == [0.01] * 3
+    assert resumed.config.warmup_steps == 100.5

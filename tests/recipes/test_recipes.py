@@ -287,3 +287,32 @@ def test_what_a_coqui_model_asks_of_its_trainer_and_works_out_in_hooks():
     assert list(Path("runs").iterdir()) == [first.output_path.relative_to(Path.cwd())]
     assert (resumed.model.batches, resumed.config.voices) == (5, str(first.output_path / "voices.txt"))
     assert_same_run(resumed, straight(9, build))
+
+
+@pytest.mark.parametrize(
+    "form", [lambda o, loss: loss, lambda o, loss: {"loss": loss}, lambda o, loss: (o, {"loss": loss})]
+)
+def test_a_function_is_a_recipe(form, capsys):
+    def body(model, batch):
+        return form(logits := model(batch[0]), nn.functional.cross_entropy(logits, batch[1]))
+
+    trainer = straight(7, recipe=body, loss=None)
+    assert_same_run(trainer, straight(7))
+    assert [sample.index for sample in trainer.worst(3)] == [sample.index for sample in straight(7).worst(3)]
+    assert trainer.predict(data()).shape == (38, 3) and capsys.readouterr().out == ""
+
+
+def test_what_is_wrong_with_a_function_is_named(capsys):
+    def noisy(model, batch):
+        return nn.functional.cross_entropy(model(batch[0] + torch.randn_like(batch[0])), batch[1])
+
+    make(recipe=noisy, loss=None).eval()
+    assert "only if model.training" in capsys.readouterr().out
+    for options, message in [
+        ({"recipe": noisy}, "leave out loss="),
+        ({"recipe": noisy, "loss": None, "metrics": "accuracy"}, "needs the model's outputs"),
+        ({"recipe": lambda model, batch: 0.5, "loss": None}, "expected a loss as a tensor"),
+        ({"recipe": lambda batch: None}, r"\(model, batch\)"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            make(**options).step()

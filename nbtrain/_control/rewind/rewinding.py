@@ -136,7 +136,7 @@ class Rewinder:
         files.catch_up()
         end_file = self.saving.save_end_of_line()
         end, home, there = self.snapshots.hold(), files.path, self.branches[to] if to else None
-        summary = files.exporter.summary(f"branch to step {end.step}", line.history, loop.progress)
+        summary = files.exporter.summary(line.history, loop.progress)
         pinned = [snapshot for snapshot in self.snapshots.kept if snapshot.is_pinned]
         with self.travel.leaving(line, end, step):
             common, snapshots = go()
@@ -152,7 +152,9 @@ class Rewinder:
             del self.branches[to]
         kept_end = None if end_file and end.is_on_disk else end
         kept = KeptLine(line, kept_end, record, files.path, pinned, end.structure)
-        self.branches[Branch(summary, loop.progress.step)] = kept
+        self.branches[
+            Branch(summary, line.history, loop.progress.step, files.path / end_file if end_file else None)
+        ] = kept
         self.snapshots.start_over(snapshots, pins_next=there is not None)
         self.activity.rest("paused")
         try:

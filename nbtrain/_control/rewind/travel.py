@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from nbtrain._build.builder import Builder
+from nbtrain._build.data_edits import DataEdits
 from nbtrain._control.activity import Activity, Call
 from nbtrain._control.commands import Inbox
 from nbtrain._control.driver import Driver
@@ -112,7 +113,9 @@ class Travel:
         builder, structure = self.builder, snapshot.structure
         if structure is not None and structure is not builder.structure and structure.can_be_put:
             builder.put_structure(structure)
-        self.follower.put_settings(snapshot.state["settings"])
+        self.follower.put_settings(
+            snapshot.state["settings"], DataEdits.from_state(snapshot.state["run"].get("data_edits"))
+        )
         restore(builder.parts, self.loop, snapshot.state, last)
         builder.follow_model()
         builder.draft.show_built_values(builder.parts.settings)

@@ -11,6 +11,7 @@ import torch
 from nbtrain._debug.batches import Batch, dense_tensors, inputs_and_target
 from nbtrain._debug.checks.lab import CannotCheck, Lab
 from nbtrain._debug.findings import Finding, rows_named
+from nbtrain.recipes._base import Recipe, taken_by_model
 
 _FAR = 100  # times the size of nearly all other rows
 
@@ -40,12 +41,13 @@ def in_order(rows: list[Any]) -> list[Any]:
 
 
 def extreme_values(lab: Lab) -> list[Finding]:
-    for column in _columns(lab.train, inputs_only=False) if not lab.has_found("non_finite") else ():
-        sizes = torch.cat([rows.nan_to_num(0, 0, 0).abs().amax(1) for rows in column]).numpy()
-        usual = float(np.quantile(sizes[sizes > 0], 0.9)) if (sizes > 0).sum() >= 20 else math.inf
-        if rows := in_order([row for row, size in zip(_rows(lab.train), sizes, strict=False) if size > _FAR * usual]):
-            text = f"The data of {rows_named(rows)} reaches {sizes.max():.3g}, while nine rows in ten stay within"
-            return [Finding("outlier", f"{text} {usual:.3g}. Mend, clip or drop those rows.", [], rows)]
+    for batches, kind in ((lab.train, ""), (lab.valid, "evaluation ")) if not lab.has_found("non_finite") else ():
+        for column in _columns(batches, inputs_only=False):
+            sizes = torch.cat([rows.nan_to_num(0, 0, 0).abs().amax(1) for rows in column]).numpy()
+            usual = float(np.quantile(sizes[sizes > 0], 0.9)) if (sizes > 0).sum() >= 20 else math.inf
+            if rows := in_order([row for row, size in zip(_rows(batches), sizes, strict=False) if size > _FAR * usual]):
+                text = f"The data of {kind}{rows_named(rows)} reaches {sizes.max():.3g}, while nine rows in ten stay"
+                return [Finding("outlier", f"{text} within {usual:.3g}. Mend, clip or drop those rows.", [], rows)]
     return []
 
 
@@ -80,7 +82,9 @@ def _moments(column: list[torch.Tensor]) -> tuple[float, float, float]:
 def leaks(lab: Lab) -> list[Finding]:
     if not lab.valid:
         raise CannotCheck("there is no evaluation data")
-    train, valid = _inputs(lab.train), _inputs(lab.valid)
+    if lab.is_one_graph:
+        raise CannotCheck("a batch cannot be split into samples")
+    train, valid = (_inputs(batches, lab.parts.objective.recipe) for batches in (lab.train, lab.valid))
     known = {row.tobytes() for row in train}
     rows = [row for row, values in zip(_rows(lab.valid), valid, strict=True) if values.tobytes() in known]
     read = len(train) / max(len(train), lab.parts.data.train.samples or 0)  # type: ignore[union-attr]
@@ -95,11 +99,11 @@ def leaks(lab: Lab) -> list[Finding]:
     return [Finding("leak", text, [], rows)]
 
 
-def _inputs(batches: list[Batch]) -> list[np.ndarray]:
+def _inputs(batches: list[Batch], recipe: Recipe) -> list[np.ndarray]:
     """Each sample's inputs as one row, without the padding that its batch gave it."""
     found = []
     for batch in batches:
-        inputs = inputs_and_target(batch.value)[0]
+        inputs = taken_by_model(recipe, inputs_and_target(batch.value)[0])
         inputs = inputs["input_ids"] if isinstance(inputs, Mapping) and "input_ids" in inputs else inputs
         if not batch.can_be_split:
             raise CannotCheck("a batch cannot be split into samples")

@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from nbtrain._debug.batches import Batch, dense_tensors, inputs_and_target
+from nbtrain._debug.bench import Bench
 from nbtrain._debug.checks.lab import CannotCheck, Lab
 from nbtrain._debug.findings import Finding, layer_named
 from nbtrain._debug.tracing.tracer import Op, Watcher
@@ -17,7 +18,7 @@ _KEPT = 512  # values of each sample
 
 class _Call(NamedTuple):
     name: str
-    is_outermost: bool
+    depth: int
     inputs: list[torch.Tensor | None]  # excerpts, with a row for each sample; None where there are no such rows
     outputs: list[torch.Tensor | None]
 
@@ -39,7 +40,7 @@ class _Calls(Watcher):
 
     def leaving(self, name: str, module: nn.Module, outputs: Any) -> None:
         inputs = self._open.pop()
-        self.calls.append(_Call(name, not self._open, inputs, self._excerpts(outputs)))
+        self.calls.append(_Call(name, len(self._open), inputs, self._excerpts(outputs)))
 
     def after(self, op: Op, outputs: list[torch.Tensor]) -> None:
         if op.module is None:
@@ -71,8 +72,8 @@ class _Calls(Watcher):
         return found
 
 
-def _culprit(one: _Calls, other: _Calls, rows: Any) -> tuple[str, float] | None:
-    """The innermost module that turns equal inputs into different outputs, if that reaches the model's own."""
+def _culprit(one: _Calls, other: _Calls, rows: Any, depth: int = 0) -> tuple[str, float] | None:
+    """The innermost module that turns equal inputs into different outputs, if that reaches those at `depth`."""
 
     def change(these: list[Any], those: list[Any]) -> float:
         pairs = [(a[rows], b[rows]) for a, b in zip(these, those, strict=False) if a is not None and b is not None]
@@ -90,16 +91,18 @@ def _culprit(one: _Calls, other: _Calls, rows: Any) -> tuple[str, float] | None:
         is_same = is_comparable and change(call.inputs, twin.inputs) <= one.rounding / 10
         if is_same and (size := change(call.outputs, twin.outputs)) > one.rounding:
             first = first or call.name
-            if call.is_outermost:
+            if call.depth == depth:
                 return first, size
-        if call.is_outermost:
+        if call.depth == depth:
             first = None
     return None
 
 
 def _traced(lab: Lab, batch: Batch, *, by_sample: bool, seed: int = 0) -> _Calls:
     lab.before_batch()
-    lab.bench.look(lab.placed(batch), [calls := _Calls(by_sample=by_sample)], training=False, seed=seed)
+    Bench(lab.parts, autocasts=False).look(
+        lab.placed(batch), [calls := _Calls(by_sample=by_sample)], training=False, seed=seed
+    )
     return calls
 
 
@@ -129,7 +132,7 @@ def randomness(lab: Lab) -> list[Finding]:
 def mixing(lab: Lab) -> list[Finding]:
     lab.need_passes()
     whole = lab.train[0]
-    if whole.size < 2 or not whole.can_be_split:
+    if whole.size < 2 or not whole.can_be_split or lab.is_one_graph:
         raise CannotCheck("a batch cannot be split into samples")
     # A size that no other axis has shows where the samples lie in each layer's output.
     lengths = {
@@ -153,12 +156,14 @@ def mixing(lab: Lab) -> list[Finding]:
 def _mixes(lab: Lab, whole: Batch, places: list[int]) -> tuple[str, float] | None:
     """Each half is replaced by copies of its neighbour, which keeps a batch that is sorted by length so."""
     half, usual = len(places) // 2, _traced(lab, whole.part(places), by_sample=True)
-    if not any(rows is not None for call in usual.calls if call.is_outermost for rows in call.outputs):
+    # A model may return only its loss, and then its layers tell.
+    depths = [call.depth for call in usual.calls if any(rows is not None for rows in call.outputs)]
+    if (depth := min(depths, default=2)) > 1:
         raise CannotCheck("the model's outputs have no row for each sample")
     for changed, kept in (
         (places[:half] + places[half - 1 : half] * (len(places) - half), slice(half)),
         (places[half : half + 1] * half + places[half:], slice(half, None)),
     ):
-        if found := _culprit(usual, _traced(lab, whole.part(changed), by_sample=True), kept):
+        if found := _culprit(usual, _traced(lab, whole.part(changed), by_sample=True), kept, depth):
             return found
     return None

@@ -13,10 +13,10 @@ from nbtrain._debug.checks.watchers import Firing, LossCalls, RawInputs, Uses
 from nbtrain._debug.findings import Finding
 from nbtrain._debug.tracing.births import Births
 from nbtrain._loop.loop import Loop
-from nbtrain._nested import map_tensors
+from nbtrain._nested import map_tensors, tensors_in
 from nbtrain._seeding import derive
 from nbtrain._step.explaining import explained
-from nbtrain._step.groups import alternate
+from nbtrain._step.groups import Group, alternate
 from nbtrain._store.state import size_of
 from nbtrain.data._sources import Source
 
@@ -34,6 +34,7 @@ class Lab:
         self.findings: list[Finding] = []
         self.failure: Exception | None = None  # of an ordinary training pass
         self.calls, self.firing, self.raw, self.uses = LossCalls(), Firing(), RawInputs(), Uses(parts)
+        self.aimed_at: set[Group] = set()  # the optimizers that a pass had a loss for
         self.births: list[Births] = []
         self._valid_state = None if parts.data.valid is None else parts.data.valid.state_at(0, 0)
 
@@ -71,6 +72,13 @@ class Lab:
                 break
         return batches
 
+    @property
+    def is_one_graph(self) -> bool:
+        """Whether the rows are the nodes of a graph, which see each other, rather than samples."""
+        tensors = [*tensors_in(self.train[0].value), *self.parts.objective.model.buffers()]
+        shapes = [tuple(tensor.shape) for tensor in tensors if tensor.ndim == 2]
+        return len(self.train) == 1 and (self.train[0].size,) * 2 in shapes
+
     def placed(self, batch: Batch) -> Batch:
         return batch._replace(value=self.parts.objective.place(batch.value))
 
@@ -102,6 +110,7 @@ class Lab:
         with self.bench.unchanged():
             for index in range(len(groups) if alternate(self.parts.objective.recipe, groups) else 1):
                 losses = self.bench.run(batch, [*watchers, births], training=True, seed=seed, index=index)
+                self.aimed_at |= {group for loss, own in losses.objectives for group in own if _counts(loss)}
                 if wanted := [loss for loss in to_minimise(losses) if loss.requires_grad and float(losses.weight)]:
                     with self.uses.sparing_strangers():
                         sum(loss.sum() for loss in wanted).backward()  # type: ignore[union-attr]
@@ -112,6 +121,10 @@ class Lab:
     def need_passes(self) -> None:
         if not self.watched:
             raise CannotCheck("a training pass fails")
+
+
+def _counts(loss: Any) -> bool:
+    return bool(loss != 0)  # a model may switch a loss off by a factor of 0
 
 
 def _spread(source: Source, epoch: int) -> Iterator[tuple[Any, Any, bool]]:

@@ -13,9 +13,10 @@ from nbtrain._debug.checks.lab import CannotCheck, Lab
 from nbtrain._debug.checks.losses import WITH_TARGETS
 from nbtrain._debug.findings import Finding
 from nbtrain._debug.tracing.tracer import Op, Watcher
+from nbtrain._history import History
 from nbtrain.recipes._base import has_own_step
 
-_FEWEST_SAMPLES, _SHUFFLES = 100, 40
+_FEWEST_SAMPLES, _FEWEST_UNUSUAL, _SHUFFLES = 100, 20, 40
 _MOST_VALUES = 2**22
 Scoring = tuple[Callable[[Any, Any], Any], torch.Tensor, torch.Tensor]  # a loss, its outputs and its targets
 
@@ -39,7 +40,9 @@ def signal(lab: Lab) -> list[Finding]:
         raise CannotCheck("it has hardly trained yet")
     is_held_out = sum(batch.size for batch in lab.valid) >= _FEWEST_SAMPLES
     loss, outputs, targets = _scoring(lab, is_held_out)
-    if len(targets) < _FEWEST_SAMPLES // 2 or bool((targets == targets[0]).all()):
+    rows = targets.reshape(len(targets), -1)
+    unusual = int((rows != rows.median(0).values).any(1).sum())
+    if len(targets) < _FEWEST_SAMPLES // 2 or unusual < _FEWEST_UNUSUAL:
         raise CannotCheck("too few different samples could be scored")
     generator = torch.Generator().manual_seed(0)
     orders = (torch.randperm(len(targets), generator=generator).to(targets.device) for _ in range(_SHUFFLES))
@@ -47,12 +50,24 @@ def signal(lab: Lab) -> list[Finding]:
         true, shuffled = float(loss(outputs, targets)), np.array([float(loss(outputs, targets[o])) for o in orders])
     if not math.isfinite(true) or shuffled.mean() - true > max(2.5 * shuffled.std(), 1e-3 * abs(true)):
         return []
+    if _is_still_falling(lab.loop.journal.history):
+        raise CannotCheck("the loss is still falling")
     text = (
         f"After {progress.step:,} steps the {'evaluation' if is_held_out else 'training'} loss is {true:.3g}, and with "
         f"the targets shuffled it is {shuffled.mean():.3g}, so the input is of no help. Check that inputs and targets "
         "are in the same order, that the input reaches the output, and the rate."
     )
     return [Finding("no_signal", text)]
+
+
+def _is_still_falling(history: History) -> bool:
+    """A model learns the mean of its targets first. One that only learns its samples by heart scores no better."""
+    losses, scores = np.asarray(history["train/loss"]), history["eval/loss"][-2:]
+    before, now = np.array_split(losses[len(losses) // 2 :], 2)
+    fall, noise = before.mean() - now.mean(), 2 * now.std() * math.sqrt(2 / max(1, len(now)))
+    if len(scores) == 2:
+        return scores[1] < scores[0] - 0.02 * abs(scores[0]) and fall > 0.02 * abs(now.mean())
+    return fall > max(noise, 0.02 * abs(now.mean()))
 
 
 def _scoring(lab: Lab, is_held_out: bool) -> Scoring:

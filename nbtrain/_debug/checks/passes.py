@@ -1,17 +1,19 @@
 """The checks that read what the watchers have noted of ordinary training passes."""
 
 import math
+import time
 
 import torch
 
 from nbtrain._compat.huggingface import pretrained_parts
 from nbtrain._debug import causes
-from nbtrain._debug.batches import dense_tensors, inputs_and_target
+from nbtrain._debug.batches import Batch, dense_tensors, inputs_and_target
 from nbtrain._debug.checks import data
 from nbtrain._debug.checks.lab import CannotCheck, Lab
 from nbtrain._debug.findings import Finding, layer_named, rows_named
 from nbtrain._errors import DatasetError
 from nbtrain._nested import unwrap
+from nbtrain.recipes._weighing import as_module
 
 _LARGE, _TINY = 20.0, 0.01  # an input's root mean square; its largest value
 _FEWEST_VALUES = 32  # of each unit, before it is taken for dead
@@ -19,9 +21,12 @@ _FEWEST_VALUES = 32  # of each unit, before it is taken for dead
 
 def labels(lab: Lab) -> list[Finding]:
     is_refused = not lab.watched and isinstance(lab.failure, DatasetError)
-    if rows := _out_of_range(lab):
-        evidence = f"The labels of {rows_named(rows)} are not among the model's classes."
-        return [Finding("bad_labels", str(lab.failure) if is_refused else f"{evidence} {_RENUMBER}", [], rows)]
+    if is_refused and lab.calls.classes is None:  # the labels were refused before the loss could be watched
+        lab.calls.classes = _classes_of_criterion(lab)
+    for batches, kind in ((lab.train, ""), (lab.valid, "evaluation ")):
+        if rows := _out_of_range(lab, batches):
+            evidence = f"The labels of {kind}{rows_named(rows)} are not among the model's classes."
+            return [Finding("bad_labels", f"{evidence} {lab.failure if is_refused else _RENUMBER}", [], rows)]
     if is_refused and any(word in str(lab.failure) for word in ("label", "target")):
         return [Finding("bad_labels", str(lab.failure))]
     lab.need_passes()
@@ -50,9 +55,19 @@ def _is_balanced(firsts: list[torch.Tensor]) -> bool:
     return max(map(listed.count, set(listed))) <= 0.8 * len(listed)
 
 
-def _out_of_range(lab: Lab) -> list[object]:
+def _classes_of_criterion(lab: Lab) -> tuple[int, int] | None:
+    objective = lab.parts.objective
+    if (ignored := getattr(as_module(objective.criterion), "ignore_index", None)) is None:
+        return None
+    with lab.bench.unchanged(), torch.no_grad(), objective.forward_context():
+        batch = lab.placed(lab.train[0]).value
+        outputs = objective.metric_inputs(batch, objective.recipe.predict_step(batch))[0]
+    return (outputs.shape[1], ignored) if outputs.dim() > 1 and outputs.shape[1] > 1 else None
+
+
+def _out_of_range(lab: Lab, batches: list[Batch]) -> list[object]:
     found: list[object] = []
-    for batch in lab.train if lab.calls.classes else ():
+    for batch in batches if lab.calls.classes else ():
         (count, ignored), target = lab.calls.classes or (0, 0), inputs_and_target(batch.value)[1]
         if isinstance(target, torch.Tensor) and not target.is_floating_point():
             rows = batch.by_sample(((target < 0) | (target >= count)) & (target != ignored))
@@ -65,7 +80,7 @@ def finite_values(lab: Lab) -> list[Finding]:
     """Data with a NaN in it is tried, since the model may well mask that."""
     lab.need_passes()
     spoilt = [batch for batch in lab.train if not all(tensor.isfinite().all() for tensor in dense_tensors(batch.value))]
-    births = [*(lab.watch(lab.placed(batch), 0, []) for batch in spoilt[:1]), *lab.births]
+    births = [*(lab.watch(lab.placed(batch), 0, []) for batch in spoilt[:1] or _failing_later(lab)), *lab.births]
     if (first := next((one for one in births if one.birth is not None), None)) is None or first.birth is None:
         return []
     birth = first.birth
@@ -74,6 +89,18 @@ def finite_values(lab: Lab) -> list[Finding]:
     before, step = causes.Before(lab.loop.journal.history), lab.loop.progress.step + 1
     other = lab.bench.loss(lab.placed(lab.train[-1]), training=True)
     return causes.of_non_finite(birth, [first.batch], before, step, first.largest, other)
+
+
+def _failing_later(lab: Lab) -> list[Batch]:
+    """The first batch whose loss is not finite, among those that were not watched. It has a second to be found."""
+    deadline = time.monotonic() + 1
+    for batch in lab.train[len(lab.births) :]:
+        lab.before_batch()
+        if time.monotonic() > deadline:
+            break
+        if batch.size > 1 and not math.isfinite(lab.bench.loss(lab.placed(batch), training=True)):
+            return [batch]
+    return []
 
 
 def activations(lab: Lab) -> list[Finding]:

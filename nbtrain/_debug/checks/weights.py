@@ -22,7 +22,23 @@ _MOST_UPDATES, _SECONDS = 6, 2.0
 _WATCHED = 4096  # values of each parameter
 
 
+def _converted_parameters(lab: Lab) -> list[Finding]:
+    """`nn.Parameter(...).to(...)` gives an ordinary tensor, which a module does not register."""
+    model, names = unwrap(lab.parts.objective.model), []
+    own = set(lab.parts.updater.parameters)
+    for path, module in model.named_modules():
+        for name, value in vars(module).items():
+            sources: Any = getattr(value.grad_fn, "next_functions", ()) if isinstance(value, torch.Tensor) else ()
+            leaf = getattr(sources[0][0], "variable", None) if len(sources) == 1 else None
+            if isinstance(leaf, nn.Parameter) and leaf not in own:
+                names.append(f"{path}.{name}".lstrip("."))
+    text = f"{some(names, 4)} came of an nn.Parameter but is an ordinary tensor, so it is neither trained nor saved."
+    return [Finding("unregistered", f"{text} Convert the values first, and wrap them last.", names)] * bool(names)
+
+
 def unregistered(lab: Lab) -> list[Finding]:
+    if found := _converted_parameters(lab):
+        return found
     lab.need_passes()
     model, names, is_new = unwrap(lab.parts.objective.model), dict[str, None](), False
     held = {id(t): f"{name}.{path}".lstrip(".") for name, m in model.named_modules() for path, t in _held_by(m)}
@@ -77,6 +93,9 @@ def gradients_and_updates(lab: Lab) -> list[Finding]:
     lab.need_passes()
     model = unwrap(lab.parts.objective.model)
     named = {parameter: name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    for criterion in lab.parts.objective.criteria():
+        own = {p: f"{type(criterion).__name__}.{name}" for name, p in criterion.named_parameters()}
+        named = {p: name for p, name in own.items() if p in lab.uses.with_non_zero and len(own) <= 4} | named
     before = {parameter: _excerpt(parameter) for parameter in named}
     touched, losses = _train(lab, list(named))
     moved = {p: _excerpt(p) != before[p] for p in named}
@@ -135,7 +154,7 @@ def _lift_schedule(group: Group, rates: Any) -> None:
     now, peak = group.rates(), max(rates[-max(1, len(rates) // 10) :] or [0])
     with contextlib.suppress(Exception):
         for _ in range(100):
-            group.step_schedule()
+            group.step_schedule(after_update=group.per_update)
     is_passing = peak > 1e-4 * full or group.lr > now[0]
     group.set_rates([*group.built.rates, *now[len(group.built.rates) :]] if is_passing else now)
 
@@ -172,8 +191,10 @@ def _not_updated(lab: Lab, named: dict[Any, str], touched: dict[Any, Any], moved
 
 
 def _has_converged(lab: Lab, part: dict[str, Any]) -> bool:
-    losses = lab.loop.journal.history["train/loss"]
-    return bool(part.get("lr")) and len(losses) > 1 and abs(losses[-1]) < 1e-4 * abs(losses[0])
+    """At an ordinary rate, only a gradient of about 0 is lost in float32."""
+    losses, rate = lab.loop.journal.history["train/loss"], float(part.get("lr") or 0)
+    is_ordinary = rate >= 1e-5 and all(p.dtype.itemsize >= 4 for p in part["params"])
+    return bool(rate) and len(losses) > 1 and abs(losses[-1]) < (0.9 if is_ordinary else 1e-4) * abs(losses[0])
 
 
 def _count(parameters: Iterable[torch.Tensor]) -> int:
@@ -185,9 +206,7 @@ def _no_gradient(lab: Lab, named: dict[Any, str], still: list[Any], *, explains_
     idle = {parameter for parameter in still if parameter not in uses.with_gradient}
     idle -= spare_parts(model, idle) | _passed_over(model, idle - set(uses.used), uses.deciders)
     if len(lab.parts.groups) > 1:  # an optimizer may sit out these steps on purpose
-        idle -= {
-            p for group in lab.parts.groups if not uses.with_gradient & {*group.parameters} for p in group.parameters
-        }
+        idle -= {p for group in lab.parts.groups if group not in lab.aimed_at for p in group.parameters}
     zero: set[Any] = set()
     if not explains_zeros and not lab.has_found("dead_units", "non_finite", "bad_labels", "wrong_activation"):
         zero = {p for p in still if p in uses.with_gradient and p not in uses.with_non_zero}

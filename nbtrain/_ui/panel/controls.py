@@ -115,7 +115,8 @@ class Controls:
         }
 
     def _show_dials(self, readout: Readout, clickable: bool) -> None:
-        values = {("lr", name): rate for name, rate in readout.rates.items()}
+        kind = "lr" if len(readout.rates) == 1 else "one of the rates"
+        values = {(kind, name): rate for name, rate in readout.rates.items()}
         values |= {("knob", name): knob[0] for name, knob in readout.knobs.items()}
         for kind, name in values:
             if (kind, name) not in self._dials:
@@ -125,14 +126,20 @@ class Controls:
         self._dial_row.children = [self._dials[key].row for key in values]
 
     def _dial(self, kind: str, name: str, readout: Readout) -> Dial:
-        is_alone = len(readout.rates) == 1
+        is_alone = kind == "lr"
 
         def turned(value: float) -> None:
             self._send(Edit({name: value} if kind == "knob" else {"lr": value if is_alone else {name: value}}))
 
         if kind == "knob":
             return Dial(self.kit, name, knob_slider(self.kit, *readout.knobs[name][1:]), turned, self.say)
-        return Dial(self.kit, "learning rate" if is_alone else f"{name} rate", rate_slider(self.kit), turned, self.say)
+        return Dial(
+            self.kit,
+            "learning rate" if is_alone else f"{name or 'other'} rate",
+            rate_slider(self.kit),
+            turned,
+            self.say,
+        )
 
     def _show_scores(self, readout: Readout) -> None:
         history = readout.history

@@ -1,0 +1,1 @@
+"""Lightning's modules and data modules, and what they expect of a trainer."""
