@@ -10,7 +10,7 @@ lab: .venv/.lab
 
 test: .venv/.test
 	$(PYTEST) -m "not slow"
-	OMP_NUM_THREADS=1 $(BIN)/python -m nbtrain.testing -n 2 --dist loadscope notebooks
+	OMP_NUM_THREADS=1 $(BIN)/python -m nbtrain.testing -n 2 --dist loadscope notebooks/*.ipynb
 
 SIDES := colab coqui-fork coqui-original coqui-tts ipykernel6 marimo models pretrained tools
 test-slow: .venv/.test .venv/.browser $(SIDES:%=.side/%/.ready)
@@ -33,11 +33,14 @@ bench: .venv/.test .venv/.bench .side/pretrained/.ready
 	$(BIN)/python -m benchmarks.breakdown
 	$(BIN)/python -m benchmarks.limits
 	$(BIN)/python -m benchmarks.panel
+	$(BIN)/python -m benchmarks.ranks
+	GLOO_SOCKET_IFNAME=lo $(BIN)/torchrun --nproc_per_node 2 --master_addr 127.0.0.1 -m benchmarks.ranks
 	.side/pretrained/bin/python -m benchmarks.pretrained
 	.side/pretrained/bin/python -m benchmarks.bugs
 
-notebooks: .venv/.test
+notebooks: .venv/.test .side/pretrained/.ready
 	$(BIN)/python tools/refresh_notebooks.py notebooks/*.ipynb
+	.side/pretrained/bin/python tools/refresh_notebooks.py notebooks/pretrained/*.ipynb
 
 screenshot: .venv/.test .venv/.browser
 	PYTHONPATH=tests $(BIN)/python tools/screenshot.py

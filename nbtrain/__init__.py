@@ -14,7 +14,7 @@ from nbtrain._errors import (
     TrainingInterrupted,
 )
 from nbtrain._history import History
-from nbtrain._launch import launch
+from nbtrain._launch import attach, launch
 from nbtrain._results import RunResult, StepResult
 from nbtrain._trainer import Trainer
 from nbtrain.callbacks import Callback
@@ -39,6 +39,7 @@ __all__ = [
     "TrainerConfig",
     "TrainingArgs",
     "TrainingInterrupted",
+    "attach",
     "callbacks",
     "compare",
     "data",

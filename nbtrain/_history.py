@@ -174,6 +174,12 @@ class History(Mapping[str, Series]):
         copy.events = list(self.events)
         return copy
 
+    def _view(self) -> "History":
+        """For another thread: a history whose keys and list of events stay as they are. Its series still grow."""
+        view = History()
+        view._become(self)
+        return view
+
     def _share_with(self, other: "History") -> None:
         """Give up the memory for whatever the other history begins with too."""
         for key in self._series.keys() & other._series.keys():

@@ -44,6 +44,7 @@ from nbtrain._store.branches import Branch, Entry
 from nbtrain._store.exporting import Exporter
 from nbtrain._store.files import Files
 from nbtrain._ui import Display, figure_of
+from nbtrain._ui.remote.feed import Feed
 from nbtrain.callbacks import Checkpoint
 
 _Path = str | os.PathLike[str]
@@ -154,7 +155,8 @@ class Trainer:
         listeners, trainer = checked_callbacks(callbacks), weakref.ref(self)
 
         self._display = Display()
-        self._notices = notices = Notices(self._display.notice)
+        self._feed = Feed(self._display)
+        self._notices = notices = Notices(self._feed.notice)
         self._builder = builder = Builder(
             model, given, draft, args, Metrics(metrics), checked_knobs(knobs), trainer, notices
         )
@@ -162,9 +164,9 @@ class Trainer:
         self._loop = loop = Loop(builder, Journal(), dispatcher, notices)
         self._files = files = Files(Exporter(builder), builder.parts.hardware.ranks, notices)
         self._controller = controller = Controller(builder, loop, dispatcher, files, notices)
-        self._display.link = Link(self, controller, builder, loop, files)
+        self._display.link = self._feed.link = Link(self, controller, builder, loop, files)
         self._inspector = Inspector(builder, loop, controller.visits)
-        controller.driver.view, controller.inspect_for_view = self._display, self._inspector.report
+        controller.driver.view, controller.inspect_for_view = self._feed, self._inspector.report
         controller.saving.has_own_cadence = any(isinstance(listener, Checkpoint) for listener in listeners)
         weakref.finalize(self, self._display.close).atexit = False
         starting.start(

@@ -183,6 +183,7 @@ class Controller:
         if (command := self.inbox.take_click()) is None:
             return False
         view = self.driver.view
+        result: Any = None
         with view.capturing():
             try:
                 if self.is_replaced:
@@ -197,7 +198,8 @@ class Controller:
             except (Exception, KeyboardInterrupt) as error:
                 if isinstance(error, KeyboardInterrupt) and self.activity.call is not None:
                     raise
-                view.report(error)
+                view.report(result := error)
+            view.answer(command, result)
             if not isinstance(command, Press) or self.activity.call is None:
                 view.changed()  # with what was said
         return True

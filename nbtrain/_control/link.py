@@ -6,6 +6,7 @@ import math
 import time
 import weakref
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from nbtrain._build.builder import Builder
@@ -62,21 +63,41 @@ class Link:
             excluded=parts.data.edits.excluded,
             knobs={name: (knob.value, knob.low, knob.high, knob.is_whole) for name, knob in parts.knobs.items()},
             can_evaluate=parts.data.valid is not None,
-            can_rewind=True,
             can_skip=loop.has_failed and activity.failure is not None,
             non_finite=activity.failure is NonFiniteError,
             has_diverged=activity.failure is NonFiniteError and activity.has_diverged,
+            is_deaf=controller.is_replaced,
             history=history,
             branches={kept.record.id: branch.history for branch, kept in list(controller.rewinder.branches.items())},
         )
 
-    def send(self, command: Command) -> None:
-        """From any thread. A running call takes it between steps; otherwise call `serve` on the main thread."""
+    def send(self, command: Command) -> bool:
+        """From any thread. A running call takes it between steps; otherwise call `serve` on the main thread.
+
+        False if it is dropped, as a second request for an evaluation is.
+        """
         if (controller := self._controller()) is None:
-            return
+            return False
         task = controller.activity.timing.task
-        if command != Evaluate() or not (command in controller.inbox.clicks or (task and task.name == "evaluating")):
-            controller.inbox.post(command, "view")
+        if command == Evaluate() and (command in controller.inbox.clicks or (task and task.name == "evaluating")):
+            return False
+        controller.inbox.post(command, "view")
+        return True
+
+    @property
+    def run_folder(self) -> Path | None:
+        return None if (files := self._files()) is None else files.path
+
+    @property
+    def is_saving(self) -> bool:
+        """Whether this process writes checkpoints by itself."""
+        parts = builder.parts if (builder := self._builder()) else None
+        return parts is not None and parts.settings.save_checkpoints and parts.hardware.ranks.rank == 0
+
+    def claim_folder(self) -> None:
+        """Within a call: make the run's folder. If another trainer has it, the run goes on in a new one."""
+        if (files := self._files()) is not None:
+            files.claim()
 
     def serve(self) -> None:
         if (controller := self._controller()) is not None:

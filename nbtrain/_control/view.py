@@ -33,7 +33,7 @@ class Report(NamedTuple):
 class Readout:
     """What a display shows of a run. It can also come from another process."""
 
-    state: str  # a trainer's status, "rewinding", "waiting" (for a cell) or "replaced" (by another trainer)
+    state: str  # a trainer's status, "rewinding", "waiting" (for a cell), "replaced" (by another trainer) or "died"
     reason: str  # why the last call ended
     task: Task | None
     clicks: list[Command]  # that are waiting, or that have asked the running call to end
@@ -52,12 +52,20 @@ class Readout:
     excluded: Sequence[int]  # training rows
     knobs: dict[str, tuple[float, float, float, bool]]  # value, low, high, and whether it takes whole numbers
     can_evaluate: bool
-    can_rewind: bool
     can_skip: bool  # the next step has failed
     non_finite: bool
     has_diverged: bool
+    is_deaf: bool = False  # it takes no commands from this view
+    note: str = ""
+    began: tuple[int, float] | None = None  # for a view that came late: the call's first step, and its seconds so far
     history: History = field(default_factory=History)
     branches: dict[str, History] = field(default_factory=dict)  # by id
+
+
+def is_away(readout: Readout) -> bool:
+    """Whether the model or the history is not, for now, that of the run's present step."""
+    task = readout.task and readout.task.name
+    return readout.state in ("rewinding", "replaced") or task in ("inspecting", "checking", "loading")
 
 
 class View:
@@ -84,6 +92,9 @@ class View:
 
     def show_report(self, report: Report) -> None:
         """The answer to a click on Inspect."""
+
+    def answer(self, command: Command, outcome: object) -> None:
+        """A click has been carried out. `outcome` is its result, or the exception that it raised."""
 
     def after_cell(self, function: Callable[[], object]) -> None:
         """Call a function when the running cell ends, if there are cells."""

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from nbtrain._config import TrainingArgs
 from nbtrain._errors import ConfigError
+from nbtrain._hardware.contact import explaining_loss, keeping_alive
 
 
 class Ranks:
@@ -27,15 +28,25 @@ class Ranks:
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=_cpu_group(dist.group.WORLD))
+        with explaining_loss():
+            dist.all_gather_object(values, value, group=_cpu_group(dist.group.WORLD))
         return values
+
+    def gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
+        """As `gather`, in one exchange and without pickling. All ranks must give equally many."""
+        own = torch.tensor(numbers, dtype=torch.float64, device="cpu")
+        rows = [torch.empty_like(own) for _ in range(self.size)]
+        with explaining_loss():
+            dist.all_gather(rows, own, group=_cpu_group(dist.group.WORLD))
+        return [row.tolist() for row in rows]
 
     def any(self, flag: bool) -> bool:
         """Whether the flag is set on any rank."""
         if self.size == 1:
             return flag
         flags = torch.tensor([flag], dtype=torch.int32, device="cpu")
-        dist.all_reduce(flags, dist.ReduceOp.MAX, group=_cpu_group(dist.group.WORLD))
+        with explaining_loss():
+            dist.all_reduce(flags, dist.ReduceOp.MAX, group=_cpu_group(dist.group.WORLD))
         return bool(flags)
 
     def sum(self, tensors: Sequence[torch.Tensor]) -> None:
@@ -49,7 +60,7 @@ class Ranks:
 
     @staticmethod
     def _flat(tensors: Sequence[torch.Tensor], exchange: Any) -> None:
-        with torch.no_grad():
+        with torch.no_grad(), explaining_loss():
             for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
                 alike = [tensor for tensor in tensors if tensor.dtype == dtype]
                 flat = torch.cat([tensor.reshape(-1) for tensor in alike])
@@ -86,7 +97,9 @@ def join(args: TrainingArgs, device: torch.device) -> Ranks:
             _join_by_group_id(args, backend)
         else:
             rank = int(os.environ.get("RANK") or args.rank)
-            dist.init_process_group(backend, rank=rank, world_size=_world_size())
+            with keeping_alive():
+                dist.init_process_group(backend, rank=rank, world_size=_world_size())
+                _cpu_group(dist.group.WORLD)
     return Ranks(dist.get_rank(), dist.get_world_size())
 
 

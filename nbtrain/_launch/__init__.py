@@ -1,28 +1,50 @@
-"""`launch`: train in several processes from a notebook."""
+"""Runs in other processes: `launch` starts one, and `attach` follows one."""
 
+import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, overload
 
 from nbtrain._control.goals import count
 from nbtrain._errors import ConfigError
+from nbtrain._launch.finding import run_to_attach
+from nbtrain._launch.handle import Handle
 from nbtrain._results import RunResult
 
 if TYPE_CHECKING:
     from nbtrain._trainer import Trainer
 
+_Make = Callable[[], "Trainer"]
 
+
+@overload
 def launch(
-    make_trainer: Callable[[], "Trainer"], nprocs: int = 2, epochs: int | None = None, *, steps: int | None = None
-) -> RunResult:
+    make_trainer: _Make,
+    nprocs: int = 2,
+    epochs: int | None = None,
+    *,
+    steps: int | None = None,
+    detach: Literal[False] = False,
+) -> RunResult: ...
+@overload
+def launch(
+    make_trainer: _Make, nprocs: int = 2, epochs: int | None = None, *, steps: int | None = None, detach: Literal[True]
+) -> Handle: ...
+def launch(
+    make_trainer: _Make, nprocs: int = 2, epochs: int | None = None, *, steps: int | None = None, detach: bool = False
+) -> RunResult | Handle:
     """Call `make_trainer()` in each of `nprocs` new processes, and `fit` those trainers as one, data-parallel.
 
     The function, and the classes and variables that it uses, may be defined in cells. The notebook shows the usual
     panel, and the stop button saves. Any trainer can `load` the result's `checkpoint`; to go on in several
     processes, call `trainer.load()` inside the function.
 
+    With `detach=True` it returns once training has begun, with a handle as `attach` gives. That run outlives the
+    kernel and the server, and its output goes to output.log in its folder.
+
     >>> def make_trainer():
     ...     return Trainer(Net(), train, valid, loss=nn.CrossEntropyLoss())
     >>> result = launch(make_trainer, nprocs=2, epochs=10)
+    >>> run = launch(make_trainer, nprocs=1, epochs=1000, detach=True)
     """
     if not callable(make_trainer):
         raise ConfigError(f"launch needs a function that builds a Trainer; got {make_trainer!r}.")
@@ -30,7 +52,22 @@ def launch(
         raise ConfigError("nprocs must be 1 or more; got 0.")
     if epochs is not None and steps is not None:
         raise ConfigError("Give epochs or steps, not both.")
+    if not isinstance(detach, bool):
+        raise ConfigError(f"detach must be True or False; got {detach!r}.")
     goal = {name: count(name, value) for name, value in (("epochs", epochs), ("steps", steps)) if value is not None}
     from nbtrain._launch.parent import supervise
 
-    return supervise(make_trainer, nprocs, goal)
+    return supervise(make_trainer, nprocs, goal, detach=detach)
+
+
+def attach(folder: str | os.PathLike[str]) -> Handle:
+    """Follow a run in another process: a script, a `torchrun` job, another notebook or a detached `launch`.
+
+    `folder` is the run's folder. Given the folder above it, `attach` takes the newest run there. The handle shows as
+    the usual panel. Its controls work for those who may write to the folder; others can watch.
+
+    >>> run = attach("runs")
+    >>> run.set(lr=1e-4)
+    >>> result = run.wait()
+    """
+    return Handle(run_to_attach(folder))

@@ -1,36 +1,42 @@
-"""Start the ranks, watch them, and see that none is left behind.
+"""The notebook's side of a launch.
 
-The ranks are started by torch elastic's process launcher. Its agent is left out, because that opens a TCP store on
-every interface; the ranks meet in a file instead, and talk to us over a Unix socket in a private folder.
+A private folder carries the job to the ranks, and their printed text and their endings back. They also meet in a file
+there, so no port is opened to the network. All that the panel shows and sends goes through the run's channel.
 """
 
+import codecs
 import contextlib
+import json
 import os
 import pickle
-import signal
-import socket
+import select
+import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection, wait
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import torch
-from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, start_processes
 
-from nbtrain._control.commands import Press
-from nbtrain._errors import ConfigError, NbtrainError, TrainingInterrupted
+from nbtrain._channel.watcher import Watcher
+from nbtrain._control.commands import STOP
+from nbtrain._errors import ConfigError, NbtrainError, TrainingInterrupted, shown
+from nbtrain._launch import keeper
+from nbtrain._launch.handle import Handle
 from nbtrain._results import RunResult
 from nbtrain._signals import signals
-from nbtrain._ui.remote import Mirror
+from nbtrain._ui.remote.mirror import Mirror
 
 _GRACE_SECONDS = 10.0  # after this, a further interrupt kills ranks that have not stopped
+_POLL_SECONDS = 0.04
 
 
-def supervise(make_trainer: Callable[[], Any], nprocs: int, goal: dict[str, int]) -> RunResult:
+def supervise(
+    make_trainer: Callable[[], Any], nprocs: int, goal: dict[str, int], *, detach: bool
+) -> RunResult | Handle:
     try:
         function = cloudpickle.dumps(make_trainer)
     except Exception as error:
@@ -38,132 +44,155 @@ def supervise(make_trainer: Callable[[], Any], nprocs: int, goal: dict[str, int]
             f"make_trainer, or a variable that it uses, cannot be sent to another process: {error}. "
             "Create that object inside the function."
         ) from error
-    job = {"path": sys.path, "function": function, "goal": goal, "seed": int(torch.randint(2**31, (), device="cpu"))}
-    with tempfile.TemporaryDirectory(prefix="nbtrain-") as name, socket.socket(socket.AF_UNIX) as listener, signals:
-        folder, mirror = Path(name), Mirror()
-        (folder / "job").write_bytes(pickle.dumps(job))
-        listener.bind(str(folder / "socket"))
-        listener.listen(nprocs)
+    job = {"path": sys.path, "function": function, "goal": goal, "is_detached": detach}
+    job["seed"] = int(torch.randint(2**31, (), device="cpu"))
+    with signals:
+        launch = _Launch(job, nprocs, getattr(make_trainer, "__name__", ""))
         try:
-            with _ranks(folder, nprocs) as processes:
-                outcome = _Watch(listener, processes, mirror).until_done()
+            return launch.detached() if detach else launch.until_done()
         finally:
-            mirror.close()
+            launch.close()
             if signals.take():
                 signals.pass_on_termination(by_default=False)
-    if isinstance(outcome, BaseException):
-        raise outcome
-    return outcome
 
 
-@contextlib.contextmanager
-def _ranks(folder: Path, nprocs: int) -> Iterator[list[Any]]:
+def _environment(nprocs: int) -> dict[str, str]:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    shared = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    shared |= {"WORLD_SIZE": str(nprocs), "LOCAL_WORLD_SIZE": str(nprocs)}
-    shared["OMP_NUM_THREADS"] = os.environ.get("OMP_NUM_THREADS") or str(max(1, torch.get_num_threads() // nprocs))
-    shared["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]))
-    shared["MPLBACKEND"] = "agg"  # a kernel names its inline backend here
-    ours = {number: signal.getsignal(number) for number in signal.valid_signals()}
-    try:
-        context: Any = start_processes(
-            "nbtrain",
-            sys.executable,
-            args=dict.fromkeys(range(nprocs), ("-m", "nbtrain._launch.rank", str(folder))),
-            envs={rank: {**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(nprocs)},
-            logs_specs=DefaultLogsSpecs(log_dir=str(folder / "logs")),
+    return {
+        **os.environ,
+        **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(nprocs)),
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, torch.get_num_threads() // nprocs)),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])),
+        "MPLBACKEND": "agg",  # a kernel names its inline backend here
+    }
+
+
+class _Launch:
+    def __init__(self, job: dict[str, Any], nprocs: int, name: str) -> None:
+        self._folder = folder = Path(tempfile.mkdtemp(prefix="nbtrain-"))  # the keeper removes it
+        (folder / "job").write_bytes(pickle.dumps(job))
+        self._printed = (folder / "printed").open("w+b")
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._keeper: Any = subprocess.Popen(
+            [sys.executable, "-I", keeper.__file__, str(folder), str(nprocs), str(job["is_detached"])],
+            env=_environment(nprocs),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL if job["is_detached"] else None,
+            bufsize=0,
+            start_new_session=True,
         )
-    finally:  # the launcher installs handlers of its own, and leaves them
-        for number, handler in ours.items():
-            if handler is not None and signal.getsignal(number) != handler:
-                signal.signal(number, handler)
-    processes = [context.subprocess_handlers[rank].proc for rank in range(nprocs)]
-    try:
-        yield processes
-    finally:
-        for process in processes:  # each leads a process group of its own, which holds its loader's workers
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-        context.close()
-
-
-class _Watch:
-    def __init__(self, listener: socket.socket, processes: list[Any], mirror: Mirror) -> None:
-        self._listener, self._processes, self._mirror = listener, processes, mirror
-        self._links: list[Connection] = []
-        self._first: Connection | None = None  # to rank 0
-        self._endings: dict[int, Any] = {}  # by rank, in the order of arrival
+        self._name = name if name.isidentifier() else "make_trainer"
+        self._watcher: Watcher | None = None
+        self._mirror: Mirror | None = None
+        self._is_let_go = False
         self._interrupted_at: float | None = None
 
-    def until_done(self) -> RunResult | BaseException:
-        try:
-            while True:
-                codes = [process.poll() for process in self._processes]
-                while self._receive(0.02 if None in codes else 0) and None not in codes:
-                    pass
-                if failure := self._failure(codes):
-                    return failure
-                if None not in codes:
-                    return self._endings[0]
-                if signals.count and (abandoned := self._interrupt()):
-                    return abandoned
+    def detached(self) -> Handle:
+        while True:
+            has_ended = self._pause()
+            if (watcher := self._look()) is not None:
+                self._is_let_go = True
+                return Handle(watcher)
+            if has_ended:
+                self._print()
+                self._outcome()
+                raise NbtrainError("The run ended before it could be attached to.")
+            if signals.count:
+                raise TrainingInterrupted("The launch was interrupted before training began.")
+
+    def until_done(self) -> RunResult:
+        has_ended = False
+        while not has_ended:
+            has_ended = self._pause()
+            self._print()
+            if (watcher := self._look()) is not None:
+                if self._mirror is None:
+                    self._mirror = Mirror(watcher, tells=False)
+                    self._mirror.show(watcher.sight.display, stays_live=False)
                 self._mirror.poll()
-                while self._first is not None and self._mirror.commands:
-                    with contextlib.suppress(OSError):
-                        self._first.send(self._mirror.commands.popleft())
+            if signals.count and not has_ended:
+                self._interrupt()
+        self._leave_mirror()
+        if self._watcher is not None and self._watcher.sight.summary and self._watcher.sight.display != "none":
+            print(self._watcher.sight.summary)
+        return self._outcome()
+
+    def close(self) -> None:
+        try:
+            self._leave_mirror()
         finally:
-            for link in self._links:
-                link.close()
+            with contextlib.suppress(OSError):
+                self._keeper.stdin.write(b"detach\n" if self._is_let_go else b"kill\n")
+            if not self._is_let_go:
+                self._keeper.stdout.read()
+            for stream in (self._keeper.stdin, self._keeper.stdout, self._printed):
+                stream.close()
+            self._keeper.wait()
 
-    def _receive(self, seconds: float) -> bool:
-        ready: list[Any] = wait([self._listener, *self._links], seconds)
-        for link in ready:
-            if link is self._listener:
-                self._links.append(Connection(self._listener.accept()[0].detach()))
-                continue
-            try:
-                rank, kind, value = link.recv()
-            except (EOFError, OSError):
-                self._links.remove(link)
-                link.close()
-                continue
-            if kind == "end":
-                self._endings[rank] = value
-            elif kind == "ready":
-                self._first = link
-            else:
-                self._mirror.take(kind, value)
-        return bool(ready)
+    def _leave_mirror(self) -> None:
+        mirror, self._mirror = self._mirror, None
+        if mirror is not None:
+            mirror.leave(for_good=True)
 
-    def _failure(self, codes: list[int | None]) -> BaseException | None:
-        """The first cause. Once one rank is gone, the others fail too, but only for want of it."""
-        if not any(codes) and not any(isinstance(ending, tuple) for ending in self._endings.values()):
-            return None
-        time.sleep(0.1)
-        codes = [process.poll() for process in self._processes]
-        while self._receive(0):
-            pass
-        for rank, code in enumerate(codes):
-            if code and rank not in self._endings:
-                how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-                return NbtrainError(f"Rank {rank} {how}. The checkpoints written so far are good.")
-        failed = [(ending[0], rank) for rank, ending in self._endings.items() if isinstance(ending, tuple)]
-        return _raised_by(rank := min(failed)[1], *self._endings[rank][1:]) if failed else None
+    def _pause(self) -> bool:
+        """Let a moment pass. Returns whether the ranks have ended."""
+        poller = select.poll()
+        poller.register(self._keeper.stdout)
+        return bool(poller.poll(_POLL_SECONDS * 1000))
 
-    def _interrupt(self) -> BaseException | None:
-        if self._first is None:
-            return TrainingInterrupted("The launch was interrupted before training began.")
+    def _print(self) -> None:
+        if text := self._decoder.decode(self._printed.read()):
+            sys.stdout.write(text)
+
+    def _look(self) -> Watcher | None:
+        """The run's watcher, once it has written its first state."""
+        if self._watcher is None:
+            with contextlib.suppress(OSError, ValueError, NbtrainError):
+                folder, session = json.loads((self._folder / "channel").read_text())
+                watcher = Watcher(Path(folder))
+                self._watcher = watcher if watcher.sight.session == session else None
+        else:
+            self._watcher.look()
+        return self._watcher
+
+    def _interrupt(self) -> None:
+        if not (self._folder / "channel").exists():
+            raise TrainingInterrupted("The launch was interrupted before training began.")
         if self._interrupted_at is None:
             self._interrupted_at = time.monotonic()
-            self._mirror.ask(Press("stop"))
+            self._ask_to_stop()
         if time.monotonic() - self._interrupted_at < _GRACE_SECONDS:
             signals.count = 1
-        return (
-            TrainingInterrupted("The ranks did not stop, and were killed without a save.")
-            if signals.count > 1
-            else None
-        )
+        if signals.count > 1:
+            raise TrainingInterrupted("The ranks did not stop, and were killed without a save.")
+
+    def _ask_to_stop(self) -> None:
+        if self._watcher is not None:
+            with contextlib.suppress(NbtrainError):
+                self._watcher.send(STOP)
+                return
+        self._keeper.terminate()  # the folder may be on a disk that is full
+
+    def _outcome(self) -> RunResult:
+        if (self._folder / "failure").exists():
+            rank, words = json.loads((self._folder / "failure").read_text())
+            if not (self._folder / f"raised-{rank}").exists():
+                raise NbtrainError(f"{words} The checkpoints written so far are good.")
+            raise _raised_by(rank, *self._ending(rank))
+        if not (self._folder / "ended-0").exists():
+            raise NbtrainError("The ranks were ended from outside. The checkpoints written so far are good.")
+        ending = self._ending(0)
+        if isinstance(ending, RunResult):
+            return ending
+        if ending.checkpoint is not None:
+            way = f"trainer = {self._name}(); trainer.load({shown(ending.checkpoint)!r})"
+            raise TrainingInterrupted(f"{ending}\nTo get the model: {way}", ending.checkpoint)
+        raise ending
+
+    def _ending(self, rank: int) -> Any:
+        return pickle.loads((self._folder / f"ended-{rank}").read_bytes())
 
 
 def _raised_by(rank: int, pickled: bytes, text: str) -> BaseException:

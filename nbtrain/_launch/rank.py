@@ -1,16 +1,15 @@
 """What each launched process runs."""
 
 import contextlib
+import json
 import os
 import pickle
 import random
 import signal
-import socket
 import sys
 import threading
 import time
 import traceback
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
@@ -19,46 +18,64 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from nbtrain._channel.files import LOG, replace
+from nbtrain._control.view import View
 from nbtrain._errors import ConfigError, TrainingInterrupted
 from nbtrain._trainer import Trainer
-from nbtrain._ui.display import Writer
-from nbtrain._ui.remote import Feed
 
 
 def main(folder: Path) -> None:
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    with socket.socket(socket.AF_UNIX) as plain:
-        plain.connect(str(folder / "socket"))
-        link = Connection(plain.detach())
-    pid, lock = os.getpid(), threading.RLock()
-
-    def send(kind: str, value: Any) -> None:
-        if os.getpid() == pid:  # not from a forked worker
-            with lock, contextlib.suppress(OSError):
-                link.send((rank, kind, value))
-
-    threading.Thread(target=_follow_parent, args=(os.getppid(),), daemon=True).start()
-    printed: Any = Writer(lambda text: send("print", text) if rank == 0 else None)
+    threading.Thread(target=_follow_keeper, args=(os.getppid(),), daemon=True).start()
+    job = pickle.loads((folder / "job").read_bytes())
     try:
-        with contextlib.redirect_stdout(printed):
-            trainer, goal = _build(folder, rank, size)
-            if rank == 0:
-                trainer._controller.driver.view = Feed(trainer._display.link, link, send)
-                send("ready", None)
-            send("end", trainer.fit(**goal))
+        trainer = _build(job, folder, rank, size)
+        if job["is_detached"]:
+            _log_into_run_folder(trainer, folder)
+        if rank == 0:
+            _open_channel(trainer, folder, is_detached=job["is_detached"])
+        ending: Any = trainer.fit(**job["goal"])
     except TrainingInterrupted as interrupt:
-        send("end", interrupt)
+        ending = interrupt
+        if job["is_detached"]:
+            print(interrupt)
     except BaseException as error:
-        moment, pickled = time.monotonic(), b""
+        words, pickled = f"{type(error).__name__}: {' '.join(str(error).split())[:1000]}", b""
+        moment = time.monotonic()
         with contextlib.suppress(Exception):
             pickled = cloudpickle.dumps(error) if isinstance(error, Exception) else b""
-        send("end", (moment, pickled, traceback.format_exc()))
+        replace(folder / f"ended-{rank}", pickle.dumps((pickled, traceback.format_exc())))
+        replace(folder / f"raised-{rank}", json.dumps([moment, words]).encode())
+        if job["is_detached"]:
+            traceback.print_exc()
         os._exit(1)  # the other ranks may be waiting for this one, so an orderly exit could hang
+    replace(folder / f"ended-{rank}", pickle.dumps(ending))
     dist.destroy_process_group()
 
 
-def _build(folder: Path, rank: int, size: int) -> tuple[Trainer, dict[str, Any]]:
-    job = pickle.loads((folder / "job").read_bytes())
+def _open_channel(trainer: Trainer, folder: Path, *, is_detached: bool) -> None:
+    feed = trainer._feed
+    feed.opened = lambda where, session: replace(folder / "channel", json.dumps([str(where), session]).encode())
+    feed.spare_folder = trainer.output_path if is_detached else folder
+    if not is_detached or trainer.config.display == "dashboard":  # a log has a progress bar, and no panel
+        feed.own = View()
+
+
+def _log_into_run_folder(trainer: Trainer, folder: Path) -> None:
+    """So far the output has gone to the launch's private folder."""
+    if trainer.rank == 0:
+        trainer._files.check_writable(claims=False)
+        trainer._files.claim()
+    path = trainer._builder.parts.hardware.ranks.gather(trainer.output_path)[0] / LOG
+    with path.open("ab", buffering=0) as log:
+        os.dup2(log.fileno(), 2)
+        if trainer.rank == 0:
+            log.write((folder / "printed").read_bytes())
+            os.dup2(log.fileno(), 1)
+            replace(folder / "log", os.fsencode(path))
+
+
+def _build(job: dict[str, Any], folder: Path, rank: int, size: int) -> Trainer:
     sys.path[:] = job["path"]
     has_own_gpu = torch.cuda.is_available() and torch.cuda.device_count() >= size
     if has_own_gpu:
@@ -70,11 +87,11 @@ def _build(folder: Path, rank: int, size: int) -> tuple[Trainer, dict[str, Any]]
     trainer = pickle.loads(job["function"])()
     if not isinstance(trainer, Trainer):
         raise ConfigError(f"make_trainer returned {trainer!r}; it must return the Trainer, without calling fit.")
-    return trainer, job["goal"]
+    return trainer
 
 
-def _follow_parent(parent: int) -> None:
-    """If the kernel dies, save as for an eviction, and go."""
+def _follow_keeper(parent: int) -> None:
+    """If the keeper is killed, save as for an eviction, and go."""
     while os.getppid() == parent:
         time.sleep(0.5)
     os.kill(os.getpid(), signal.SIGTERM)

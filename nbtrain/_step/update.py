@@ -65,6 +65,7 @@ class Update:
         self.batch: Any = None
         self.outputs: Any = None
         self.observer: Observer | None = None
+        self.exchange: averaging.Exchange | None = None  # with other ranks
         self.spared: Sequence[Group] = ()  # their optimizers do not step
 
     @property
@@ -134,10 +135,11 @@ class Update:
         if losses.objectives:
             objective.conventions.before_backward(losses.given)
         for count, (loss, groups) in enumerate(losses.objectives, 1):
-            self._backward(loss, groups, weight, keep_graph=count < len(losses.objectives))
+            is_last = number + 1 == len(self._batches.sizes)
+            self._backward(loss, groups, weight, keep_graph=count < len(losses.objectives), is_last=is_last)
             objective.conventions.after_backward()
 
-    def _backward(self, loss: Any, groups: Sequence[Group], weight: Any, *, keep_graph: bool) -> None:
+    def _backward(self, loss: Any, groups: Sequence[Group], weight: Any, *, keep_graph: bool, is_last: bool) -> None:
         if not getattr(loss, "requires_grad", False):
             raise ConfigError(
                 "The loss has no gradient: it was computed from no trainable parameter. Check for .item(), "
@@ -154,9 +156,10 @@ class Update:
             loss = loss * (weight / self._unit)
         if (scaler := self._objective.precision.scaler) is not None:
             loss = scaler.scale(loss)
-        backward(loss, inputs, keep_graph=keep_graph)
         for group in groups:
             self._totals[group] = self._totals[group] + weight if group in self._totals else weight
+        if not (is_last and self.exchange and self.exchange.last_backward(loss, self._totals[groups[0]], self._unit)):
+            backward(loss, inputs, keep_graph=keep_graph)
 
     def _record(self, losses: Losses, number: int, index: int | None) -> None:
         objective, metrics = self._objective, self._objective.metrics
@@ -207,23 +210,18 @@ class Update:
         return active
 
     def _average(self, groups: Sequence[Group]) -> None:
-        ranks = self._hardware.ranks
         totals = [self._totals.get(group, 0.0) for group in groups]
-        if ranks.size > 1:
-            own = Tally()
-            own.add(self._records)
-            tallies, all_totals, layouts = zip(
-                *ranks.gather((own, totals, averaging.gradient_layouts(groups))), strict=True
-            )
-            self.tally.merged([self.tally, *tallies])
-            self._records = []
-            totals = [sum(each) for each in zip(*all_totals, strict=True)]
-            self._totals.update({group: total for group, total in zip(groups, totals, strict=True) if total})
-        for group, total in zip(groups, totals, strict=True):
-            if self._unit is not None and (isinstance(total, torch.Tensor) or total):
-                averaging.scale_gradients(group, self._unit / total)
-        if ranks.size > 1:
-            averaging.sum_over_ranks(groups, layouts, ranks)
+        if self.exchange is None:
+            for group, total in zip(groups, totals, strict=True):
+                if self._unit is not None and (isinstance(total, torch.Tensor) or total):
+                    averaging.scale_gradients(group, self._unit / total)
+            return
+        own = Tally()
+        own.add(self._records)
+        tallies, totals = self.exchange.finish(groups, own, totals, self._unit)
+        self.tally.merged([self.tally, *tallies])
+        self._records = []
+        self._totals.update({group: total for group, total in zip(groups, totals, strict=True) if total})
 
     def _step_optimizers(self, groups: Sequence[Group], index: int | None) -> None:
         was_abandonable, signals.abandonable = signals.abandonable, False

@@ -8,6 +8,7 @@ import torch
 from nbtrain._hardware.devices import Hardware
 from nbtrain._nested import deep_copy
 from nbtrain._signals import signals
+from nbtrain._step.averaging import Exchange
 from nbtrain._step.groups import Group, alternate
 from nbtrain._step.layers import LayerWatch
 from nbtrain._step.objective import Objective
@@ -21,6 +22,7 @@ class Updater:
     def __init__(self, objective: Objective, groups: Sequence[Group], hardware: Hardware) -> None:
         self._objective, self._groups, self._hardware = objective, groups, hardware
         self._undo = Undo(objective.modules(), objective.recipe)
+        self._exchange = Exchange(hardware.ranks) if hardware.ranks.size > 1 else None
         self.layers = LayerWatch(objective.model)
         self.parameters = list(
             dict.fromkeys([*objective.model.parameters(), *(p for g in groups for p in g.parameters)])
@@ -73,6 +75,10 @@ class Updater:
             signals.abandonable = self._hardware.ranks.size == 1  # the other ranks would wait for ever
             for parameter in self.parameters:
                 parameter.grad = None
+            if self._exchange is not None:
+                is_ordinary = len(self._groups) == 1 and not self._early and update.observer is None
+                self._exchange.begin(self._groups[0] if is_ordinary else None)
+                update.exchange = self._exchange
             seed()
             update.make(window, before, seed, start_pass_again, is_backed_up=backup is not None)
             signals.abandonable, stands = False, update.observer is None

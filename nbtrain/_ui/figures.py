@@ -72,6 +72,10 @@ def png(image: Image.Image, *, level: int = 1) -> bytes:
     return buffer.getvalue()
 
 
+def from_png(data: bytes) -> Image.Image:
+    return Image.open(io.BytesIO(data), formats=["PNG"]).convert("RGBA")
+
+
 def stacked(images: Sequence[Image.Image], *, most_bytes: int = 100_000) -> bytes:
     """Pictures in rows as one PNG, small enough to be saved with a notebook."""
     width, places, x, y, row = max(1100, *(image.width for image in images)), [], 0, 0, 0

@@ -51,7 +51,7 @@ def test_numbers_decisions_and_resumes_with_a_launcher_of_coquis_kind():
     first, second = run_together(commands, WORLD_SIZE="2", GLOO_SOCKET_IFNAME="lo")
     assert "Loaded" in first and "Loaded" not in second
     passed = [json.loads(Path(f"passed-{rank}.json").read_text()) for rank in (0, 1)]
-    assert passed[0] == passed[1] and len(passed[0]) == 7
+    assert passed[0] == passed[1] and len(passed[0]) == 9
 
 
 def test_two_torchrun_nodes_match_one_process_and_resume_on_it():
@@ -65,6 +65,29 @@ def test_two_torchrun_nodes_match_one_process_and_resume_on_it():
     assert torch.load(folder / "checkpoint_46.pth.tar")["nbtrain"]["progress"]["metrics"]["accuracy"] > 0.85
     alone = run_python(SCRIPT, "--continue_path", folder, "--epochs=3")
     assert "saved with 2 ranks and goes on with 1" in alone and "Finished at step 91" in alone
+
+
+THREE_RANKS = """
+import torch, torch.nn as nn
+from support import assert_same_run, data, make
+def build(**options):
+    wide = lambda _: nn.Sequential(nn.Linear(4, 701), nn.Tanh(), nn.Linear(701, 701), nn.Tanh(), nn.Linear(701, 3))
+    return make(wide, data(96), **options)
+straight, resumed = build(), build()
+middle = straight.fit(steps=2).checkpoint
+straight.step(4)
+resumed.load(middle)
+resumed.step(4)
+assert_same_run(resumed, straight)
+torch.distributed.destroy_process_group()
+"""
+
+
+def test_three_ranks_resume_bit_for_bit_though_the_order_of_their_sums_matters():
+    Path("three.py").write_text(THREE_RANKS)
+    meeting = ["--nproc_per_node=3", "--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+    (output,) = run_together([["-m", "torch.distributed.run", *meeting, "three.py"]], GLOO_SOCKET_IFNAME="lo")
+    assert "Loaded" in output
 
 
 def failing(action):

@@ -37,7 +37,8 @@ class Kernel:
 
     def close(self):
         self.client.stop_channels()
-        self.manager.shutdown_kernel(now=True)
+        if self.manager.has_kernel:
+            self.manager.shutdown_kernel(now=True)
 
     def send(self, code, cell=None):
         content = {"code": code, "silent": False, "store_history": True, "user_expressions": {}, "stop_on_error": True}

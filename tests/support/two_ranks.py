@@ -11,6 +11,8 @@ import torch
 import torchmetrics
 from recipes.test_recipes import Game
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from nbtrain import NonFiniteError, TrainingArgs, TrainingInterrupted
@@ -20,6 +22,7 @@ from support import assert_same_run, at_step, data, make, plain_net, straight, w
 from support.loaders import Stream
 
 ARGS = TrainingArgs.from_command_line(sys.argv[1:])[0]
+DDP_FORWARD = DistributedDataParallel.forward
 
 
 def paired(**options):
@@ -85,6 +88,59 @@ def check_accumulation_synchronises_gradients_once():
     with mock.patch("torch.distributed.all_reduce", side_effect=torch.distributed.all_reduce) as spy:
         trainer.step(2)
     assert sum(call.args[0].is_floating_point() for call in spy.call_args_list) == 2
+
+
+class Awkward(nn.Module):
+    """Each way is one that plain DDP refuses or gets wrong."""
+
+    def __init__(self, way):
+        super().__init__()
+        torch.manual_seed(0)
+        self.way, self.net, self.spare = way, plain_net(), nn.Linear(4, 3)
+
+    def forward(self, x):
+        if self.way == "by the data" and (is_odd := x[:, 0] > 1.2).any():
+            return self.net(x) + self.spare(x) * is_odd[:, None]
+        if self.way in ("reentrant", "not reentrant"):
+            return checkpoint(self.net, x.clone().requires_grad_(), use_reentrant=self.way == "reentrant")
+        return self.net(x)
+
+
+def steps_under_ddp(trainer, steps):
+    with mock.patch.object(DistributedDataParallel, "forward", autospec=True, side_effect=DDP_FORWARD) as spy:
+        trainer.step(steps)
+    return spy.call_count
+
+
+def check_ddp_serves_the_ordinary_steps_and_the_others_are_right_too():
+    x, y = data()
+    ignored = (x, y.masked_fill((torch.arange(38) // 8 == 1) | (torch.arange(38) % 5 == 0), -100))
+    options = {"optimizer": "sgd", "weight_decay": 0.1, "lr": 0.1, "shuffle": False}
+    for way, train, expected in [
+        ("unused", (x, y), 2),  # of an epoch's three steps; in the last, one rank has no batch
+        ("by the data", (x, y), 2),
+        ("not reentrant", (x, y), 2),
+        ("reentrant", (x, y), 0),
+        ("unused", ignored, 1),
+    ]:
+        pair = paired(model=Awkward(way), train=train, **options)
+        one = alone(model=Awkward(way), train=train, batch_size=16, **options)
+        pair.step(3), one.step(6)
+        assert steps_under_ddp(pair, 3) == expected, way
+        assert_close_runs(pair, one)
+
+
+def check_ddp_follows_changes_by_hand():
+    pair, one = paired(model=plain_net, optimizer="sgd"), alone(model=plain_net, optimizer="sgd", batch_size=16)
+    for change in (
+        lambda model: model[0].requires_grad_(False),
+        lambda model: model.requires_grad_(True),
+        lambda model: model.double().float(),
+        lambda model: model.double(),
+    ):
+        change(pair.model), change(one.model)
+        assert_close_runs(pair, one)
+    assert steps_under_ddp(pair, 3) == 2
 
 
 def on_rank_1(step, action):

@@ -68,7 +68,7 @@ class Controls:
             self._scores,
             self.gallery.root,
             self._dial_row,
-            kit.row([*[self.timeline.row, *buttons[7:]] * readout.can_rewind, self._unfold]),
+            kit.row([self.timeline.row, *buttons[7:], self._unfold]),
             self.report.root,
             self._table,
             self._log,
@@ -82,7 +82,7 @@ class Controls:
 
     def show(self, readout: Readout, status: str, *, clickable: bool, can_cancel: bool) -> None:
         """Bring the widgets into line with the run. Only values that differ are sent."""
-        clickable = clickable and readout.state != "replaced"
+        clickable = clickable and not readout.is_deaf
         self._is_running = readout.state in ("running", "waiting")
         self._status.value = status
         self.timeline.show(readout, is_enabled=clickable)

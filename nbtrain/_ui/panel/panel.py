@@ -10,7 +10,7 @@ from typing import Any
 from PIL import Image
 
 from nbtrain._control.commands import Command, Switch
-from nbtrain._control.view import Readout
+from nbtrain._control.view import Readout, is_away
 from nbtrain._ui import figures, kernel
 from nbtrain._ui.chart.widget import Chart, ChartWidget
 from nbtrain._ui.curves import curves_of
@@ -81,8 +81,8 @@ class Panel:
             notes = [_NO_CLICKS * (not self.clickable), _RELOADED * self._is_reloaded]
             status = status_of(readout, self._pace, notes)
             self.controls.show(readout, status, clickable=self.clickable, can_cancel=self.can_cancel)
-            if not _is_away(readout):
-                can_switch = self.clickable and readout.can_rewind and readout.state != "replaced"
+            if not is_away(readout):
+                can_switch = self.clickable and not readout.is_deaf
                 self._chart.show(readout, selected=self.controls.timeline.selected, canSwitch=can_switch)
             if self._due["words"] == due and readout.state == "running":
                 self._due["words"] = began + min(
@@ -97,7 +97,7 @@ class Panel:
             return
         # In a run of long steps the heartbeat has always just sent the words.
         self._due["pictures"] = clock + _LONGEST_GAP
-        if (readout := readout or self._read()) is None or _is_away(readout):
+        if (readout := readout or self._read()) is None or is_away(readout):
             return
         is_held = readout.in_call and is_at_rest(readout)
         if is_held or clock >= self._due["previews"]:
@@ -119,7 +119,7 @@ class Panel:
             self.outputs.end_cell(retires=retires)
 
     def draw_all(self, *, is_last: bool = False) -> None:
-        if (readout := self.refresh_words(now=True)) is not None and not _is_away(readout):
+        if (readout := self.refresh_words(now=True)) is not None and not is_away(readout):
             self._draw_previews(readout, exactly=True)
             self._keep_still(readout, is_last=is_last)
             self.refresh_words(now=True)
@@ -144,7 +144,7 @@ class Panel:
 
     def _refresh_if_idle(self) -> None:
         readout = self.refresh_words(now=True)
-        if readout is not None and not readout.in_call and not _is_away(readout) and "" in self._images:
+        if readout is not None and not readout.in_call and not is_away(readout) and "" in self._images:
             self._keep_still(readout)
 
     def _take_message(self, kind: str, value: Any) -> None:
@@ -195,9 +195,3 @@ class Panel:
             images = [figures.text_picture(image) if isinstance(image, str) else image for image in images]
             self._still, self._is_still_old = base64.b64encode(figures.stacked(images)).decode(), False
         self.outputs.keep_still(self._still, is_last=is_last)
-
-
-def _is_away(readout: Readout) -> bool:
-    """Whether the model or the history is not, for now, that of the run's present step."""
-    task = readout.task and readout.task.name
-    return readout.state in ("rewinding", "replaced") or task in ("inspecting", "checking", "loading")

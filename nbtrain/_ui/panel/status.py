@@ -22,9 +22,9 @@ class Pace:
         self.begin(readout)
 
     def begin(self, readout: Readout) -> None:
-        self._first, self._updated = readout.step, time.monotonic()
-        self._stepped = (readout.step, 0.0)  # the newest step, and the elapsed time when it was first seen
-        self._was_moving, self.elapsed = True, 0.0
+        self._first, self.elapsed = readout.began or (readout.step, 0.0)
+        self._stepped = (readout.step, self.elapsed)  # the newest step, and the elapsed time when it was first seen
+        self._was_moving, self._updated = True, time.monotonic()
 
     def update(self, readout: Readout) -> None:
         now, times = time.monotonic(), readout.times
@@ -86,7 +86,7 @@ def status_of(readout: Readout, pace: Pace, notes: list[str]) -> str:
         parts.append(f"saved {readout.saved}")
     line = " · ".join([f"<b>{_doing(readout)}</b>", *map(html.escape, filter(None, parts))])
     bar = f'<div class="nbtrain-bar"><div style="width: {pace.done(readout):.1%}"></div></div>'
-    notes = [{"replaced": _REPLACED, "waiting": _WAITING}.get(readout.state, ""), *notes]
+    notes = [{"replaced": _REPLACED, "waiting": _WAITING}.get(readout.state, ""), readout.note, *notes]
     if readout.state == "failed" and readout.reason:
         advice = f" {_DIVERGED}" if readout.has_diverged else ""
         bar += f'<div class="nbtrain-failure">{html.escape(readout.reason[:1000] + advice)}</div>'
