@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
 
-.PHONY: lab test test-slow test-gpu check bench notebooks screenshot
+.PHONY: lab test test-slow test-gpu check docs bench notebooks screenshot
 
 lab: .venv/.lab
 	$(BIN)/jupyter lab --allow-root --LabApp.default_url=/lab/tree/notebooks/01_quickstart.ipynb $(LAB_FLAGS)
@@ -28,6 +28,9 @@ check: .venv/.test
 	DENO_NO_UPDATE_CHECK=1 $(BIN)/deno lint --quiet
 	DENO_NO_UPDATE_CHECK=1 $(BIN)/deno fmt --quiet --check
 
+docs: .venv/.docs
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
+
 bench: .venv/.test .venv/.bench .side/pretrained/.ready
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.breakdown
@@ -44,6 +47,7 @@ notebooks: .venv/.test .side/pretrained/.ready
 
 screenshot: .venv/.test .venv/.browser
 	PYTHONPATH=tests $(BIN)/python tools/screenshot.py
+	PYTHONPATH=tests $(BIN)/python tools/animation.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -10,3 +10,4 @@ dependencies:
   - numpy
   - pip
   - tqdm
+  - voila>=0.5.8

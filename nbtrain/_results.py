@@ -34,11 +34,15 @@ def layers_as_html(layers: Layers) -> str:
 class StepResult:
     """One update.
 
-    step: how many updates are done, this one included.
-    loss, metrics: measured before the update. `metrics` has every other loss and metric by name.
-    lr, grad_norm: the rate used and the gradient norm before clipping, for the first optimizer.
-    batch, outputs: the step's batch and the model's outputs, detached. With accumulation, the last of the window.
-    seconds: the time since the step before, with hooks and evaluation. Time outside training calls is left out.
+    Attributes:
+        step: How many updates are done, this one included.
+        loss: Measured before the update.
+        metrics: Every other loss and metric, by name.
+        lr: The rate that the first optimizer used.
+        grad_norm: The norm of that optimizer's gradients, before clipping.
+        batch: The step's batch; with accumulation, its last.
+        outputs: The model's outputs for that batch, detached.
+        seconds: The time since the step before, with hooks and evaluation. Time outside training calls is left out.
     """
 
     step: int
@@ -69,10 +73,11 @@ class StepResult:
 class RunResult:
     """How a call ended.
 
-    status: "finished", "paused", "stopped" or "interrupted".
-    reason: why, when it did not finish.
-    metrics: the newest scheduled evaluation; without evaluation, the training means of the last whole epoch.
-    checkpoint: the newest checkpoint that this call wrote, or None.
+    Attributes:
+        status: "finished", "paused", "stopped" or "interrupted".
+        reason: Why, when it did not finish.
+        metrics: The newest scheduled evaluation; without evaluation, the training means of the last whole epoch.
+        checkpoint: The newest checkpoint that this call wrote, or None.
     """
 
     status: Status

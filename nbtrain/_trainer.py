@@ -65,25 +65,31 @@ class _Attribute(Generic[_T]):
 class Trainer:
     """A training run that you can step, watch, pause, change, rewind and resume.
 
-    model: a module, or a function `config -> module`.
-    train_data, eval_data: an array, tensor or frame, a tuple or dict of them, a Dataset, a DataLoader, or any
-        re-iterable of batches.
-    loss: `loss(model(x), y)` on `(x, y)` batches. Without it the model brings its own, as Coqui, Hugging Face and
-        pythae models do.
-    metrics: "accuracy", "f1", "mae", "mse", functions `(outputs, targets) -> value` or torchmetrics; a dict names them.
-    optimizer, scheduler: a name, an instance, a function that makes one, or a list of those.
-    recipe: a `Recipe` or its name, for models such as GANs and VAEs.
-    callbacks: objects with hook methods (see `Callback`), or a `{hook: function}` dict.
-    knobs: live settings of your own, as `{name: (value, (low, high), function)}`.
-    collate_fn: makes a batch from a list of samples.
-    extra_eval: more evaluation sets by name. Their scores are recorded as "eval/<name>/<metric>".
-    config: a `TrainerConfig`, which is copied; or a dict, or a config of Coqui's.
-    args: a `TrainingArgs`, to continue a run or to start from saved weights.
+    Args:
+        model: A module, or a function `config -> module`.
+        train_data: An array, tensor or frame, a tuple or dict of them, a Dataset, a DataLoader, any re-iterable of
+            batches, or a LightningDataModule.
+        eval_data: The same, for the evaluation after each epoch.
+        loss: `loss(model(x), y)` on `(x, y)` batches. Without it the model brings its own, as Hugging Face, Lightning,
+            Coqui and pythae models do.
+        metrics: "accuracy", "f1", "mae", "mse", functions `(outputs, targets) -> value` or torchmetrics; a dict names
+            them.
+        optimizer: A name, an instance, a function that makes one, or a list of those. By default, Adam.
+        scheduler: The same, for the schedule of the learning rate.
+        recipe: How the loss is computed. A function `(model, batch) -> loss`, which may also return a dict with "loss"
+            or `(outputs, that dict)`; or a `Recipe` or its name, for models such as GANs and VAEs.
+        callbacks: Objects with hook methods (see `Callback`), or a `{hook: function}` dict.
+        knobs: Live settings of your own, as `{name: (value, (low, high), function)}`.
+        collate_fn: Makes a batch from a list of samples.
+        extra_eval: More evaluation sets by name. Their scores are recorded as "eval/<name>/<metric>".
+        config: A `TrainerConfig`, which is copied; or a dict, or a config of Coqui's.
+        args: A `TrainingArgs`, to continue a run or to start from saved weights.
 
     The other keywords are the fields of `TrainerConfig`, or of your subclass of it, and win over `config`.
 
-    >>> trainer = Trainer(model, train, valid, loss=nn.CrossEntropyLoss(), metrics=["accuracy"], lr=3e-3)
-    >>> trainer.fit(20)
+    Examples:
+        >>> trainer = Trainer(model, train, valid, loss=nn.CrossEntropyLoss(), metrics=["accuracy"], lr=3e-3)
+        >>> trainer.fit(20)
     """
 
     def __init__(
@@ -174,7 +180,12 @@ class Trainer:
         )
 
     def step(self, n: int = 1) -> StepResult | None:
-        """Make `n` updates, across epoch ends, and return the last. Its gradients stay on the parameters."""
+        """Make `n` updates, across epoch ends, and return the last. Its gradients stay on the parameters.
+
+        Examples:
+            >>> result = trainer.step()
+            >>> result.loss, result.batch, result.layers
+        """
         self._controller.step(count("n", n))
         return self._loop.last
 
@@ -185,15 +196,19 @@ class Trainer:
     def fit(self, epochs: int | None = None, *, steps: int | None = None) -> RunResult:
         """Train for that many more epochs or steps, then save.
 
-        With neither: to the unfinished target of the last `fit`, even after `load`; else to `config.epochs` in all.
+        With neither, it finishes the last `fit`, even after a `load`. Otherwise it trains up to `config.epochs`.
         An interrupt lets the step finish, saves, and raises `TrainingInterrupted`.
+
+        Examples:
+            >>> trainer.fit(3)  # three more epochs
+            >>> trainer.fit(steps=500)
         """
         return self._controller.fit(epochs, steps)
 
     def start(self, epochs: int | None = None, *, steps: int | None = None) -> None:
         """As `fit`, in the background: the cell returns, and other cells see only whole steps.
 
-        With no target left it trains until paused. See `status` and `error` for how it goes.
+        If `fit()` would have nothing left to do, it trains until paused. See `status` and `error` for how it goes.
         """
         self._controller.start(epochs, steps)
 
@@ -208,16 +223,19 @@ class Trainer:
     def set(self, **values: object) -> None:
         """Edit the live run from the next step on. The edit is recorded, marked in the chart, saved and rewound.
 
-        lr, weight_decay, grad_clip: with several optimizers one value, a list, or a dict by name. A schedule goes on,
-            scaled to the new rate. The first parameter group gets the rate, and the others stay in proportion. `lr`
-            may also be a dict by submodule, which leaves all others as they are.
-        batch_size: the epoch goes on with its next sample. It also applies to a DataLoader.
-        train_data: other data. Files do not hold it, so after a restart build the trainer with it, or set it again.
-        exclude: the whole list of training rows to leave out; [] takes all back in.
+        Keyword Args:
+            lr: The new rate. A schedule goes on, scaled to it. The first parameter group gets it, and the others stay
+                in proportion. A dict gives rates by submodule or by optimizer, and leaves all others as they are.
+            weight_decay: With several optimizers, one value, a list, or a dict by name.
+            grad_clip: The same; 0 turns clipping off.
+            batch_size: The epoch goes on with its next sample. It also applies to a DataLoader.
+            train_data: Other data. Files do not hold it, so after a restart build the trainer with it, or set it again.
+            exclude: The whole list of training rows to leave out; [] takes all back in.
 
         Any knob can be set by its name too.
 
-        >>> trainer.set(lr={"trunk": 1e-5, "head": 1e-3}, exclude=[412, 1077])
+        Examples:
+            >>> trainer.set(lr={"trunk": 1e-5, "head": 1e-3}, exclude=[412, 1077])
         """
         self._controller.submit(Edit(values))
 
@@ -227,7 +245,8 @@ class Trainer:
         The key is `name`, or "eval/<name>" during an evaluation. Values from the batches of one step or one
         evaluation are averaged. Otherwise a second value at the same step replaces the first.
 
-        >>> trainer.log("weight_norm", trainer.model.weight.norm())
+        Examples:
+            >>> trainer.log("weight_norm", trainer.model.weight.norm())
         """
         self._loop.log(name, value)
 
@@ -243,6 +262,9 @@ class Trainer:
         """The model's outputs for `data`: one for each sample, in order, on the CPU. Any targets are ignored.
 
         Random draws in the model and the data are the same in each call. Another `seed` gives other ones.
+
+        Examples:
+            >>> trainer.predict(images).argmax(1)
         """
         seed = None if seed is None else count("seed", seed)
         with self._controller.between_steps(), self._loop.journal.holding():
@@ -270,6 +292,10 @@ class Trainer:
         """Continue a run from a file or run folder, from its very next batch. A load that fails changes nothing.
 
         Without a path: the newest run of this `run_name` under `config.output_path` that fits the model.
+
+        Examples:
+            >>> trainer.load()
+            >>> trainer.fit()  # to where the interrupted fit was going
         """
         return self._controller.load(path)
 
@@ -284,6 +310,11 @@ class Trainer:
         """Go back to any earlier step, with everything as it was then. The abandoned future joins `branches`.
 
         `rewind(-10)` goes ten steps back, and `rewind("best")` to the best model.
+
+        Examples:
+            >>> trainer.rewind(300)
+            >>> trainer.set(lr=1e-4)
+            >>> trainer.fit()
         """
         self._controller.submit(Rewind(rewind_target(step)))
 
@@ -296,6 +327,10 @@ class Trainer:
 
         Call it before training or at any point in it. The result shows each finding with its evidence and remedy,
         and says what could not be checked.
+
+        Examples:
+            >>> for finding in trainer.check():
+            ...     print(finding.kind, finding.text)
         """
         with self._controller.looking("check"):
             return check(self._builder, self._loop, self._controller.visits, self._controller.before_batch)
@@ -305,7 +340,8 @@ class Trainer:
 
         By default that is the step that failed, else the newest. The run is left as it is. `decode` is as in `worst`.
 
-        >>> trainer.inspect(412).samples[:3]
+        Examples:
+            >>> trainer.inspect(412).samples[:3]
         """
         with self._controller.looking("inspect"):
             self._inspector.take_decode(decode)
@@ -317,7 +353,8 @@ class Trainer:
         A notebook shows them as images or as a table. `decode` turns a list of token ids into text for that, and is
         kept for later calls and for the panel.
 
-        >>> trainer.worst(5, decode=tokenizer.decode)
+        Examples:
+            >>> trainer.worst(5, decode=tokenizer.decode)
         """
         controller = self._controller
         with controller.between_steps(), self._loop.journal.holding():
@@ -325,7 +362,11 @@ class Trainer:
             return Samples(worst(self._builder.parts, source, count("k", k), controller.before_batch), decode)
 
     def find_lr(self, low: float = 1e-6, high: float = 10.0, *, steps: int = 100) -> RangeTest:
-        """Train briefly at a rising rate, and undo it all. The result shows a plot and has a `suggestion`."""
+        """Train briefly at a rising rate, and undo it all. The result shows a plot and has a `suggestion`.
+
+        Examples:
+            >>> trainer.set(lr=trainer.find_lr().suggestion or 1e-3)
+        """
         self._controller.take_over("find_lr")
         with self._controller.between_steps():
             driver = self._controller.driver

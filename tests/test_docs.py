@@ -5,26 +5,32 @@ import nbformat
 import pytest
 
 import nbtrain
-from support import ROOT
+from support import ROOT, run_python, side_python
+from support.manual import PAGES, blocks_in, needs_processes, side_for
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def code_in(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.S | re.M))
+TRAINED = "\nassert any(one.total_steps_done for one in list(globals().values()) if isinstance(one, Trainer))"
 
 
-@pytest.mark.parametrize(
-    "page",
-    [pytest.param(p, id=p.name, marks=[pytest.mark.slow] * ("launch(" in code_in(p))) for p in PAGES if code_in(p)],
-)
-def test_the_code_runs_and_trains(page):
-    names = {"__name__": "__main__"}
-    exec(compile(code_in(page), page, "exec"), names)
-    assert any(value.total_steps_done for value in names.values() if isinstance(value, nbtrain.Trainer))
+def cases(*, of_sides):
+    """A page's code runs here as far as it can, and as a whole in a side environment if it needs one."""
+    for page in PAGES:
+        blocks = blocks_in(page, with_sides=of_sides)
+        code = "\n".join(blocks)
+        if code and (side_for(code) is not None) == of_sides:
+            yield pytest.param(code, id=page.name, marks=[pytest.mark.slow] * (of_sides or needs_processes(code)))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("code", list(cases(of_sides=False)))
+def test_the_code_runs_and_trains(code):
+    exec(code + TRAINED, {"__name__": "__main__"})
+
+
+@pytest.mark.parametrize("code", list(cases(of_sides=True)))
+def test_the_code_that_needs_other_packages_runs_and_trains(code):
+    run_python("-c", code + TRAINED, python=side_python(side_for(code)))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for link in re.findall(r"\]\((?!http)(.*?)\)", page.read_text()):
         name, _, anchor = link.partition("#")
@@ -35,9 +41,23 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], link
 
 
-def test_every_setting_is_in_the_manual():
-    manual = (ROOT / "docs/trainer.md").read_text()
-    assert [name for name in nbtrain.TrainerConfig().serialize() if f"`{name}`" not in manual] == []
+@pytest.mark.parametrize("kind", [nbtrain.TrainerConfig, nbtrain.TrainingArgs])
+def test_help_explains_every_setting_and_no_other(kind):
+    assert set(re.findall(r"^    (\w+): ", inspect.getdoc(kind), re.M)) == set(kind().serialize())
+
+
+def test_help_explains_every_argument_of_the_trainer():
+    explained = re.findall(r"^    (\w+): ", inspect.getdoc(nbtrain.Trainer), re.M)
+    unexplained = (
+        inspect.signature(nbtrain.Trainer).parameters.keys() - explained - set(nbtrain.TrainerConfig().serialize())
+    )
+    assert unexplained == {"own_settings"}
+
+
+def test_the_reference_has_every_public_name():
+    listed = re.findall(r"^::: nbtrain\.(\w+)$", "".join(page.read_text() for page in PAGES), re.M)
+    in_modules = {*nbtrain.callbacks.__all__, *nbtrain.recipes.__all__}
+    assert set(nbtrain.__all__) - set(listed) - in_modules == set()
 
 
 def test_every_public_name_has_a_docstring():
@@ -51,9 +71,10 @@ def test_every_public_name_has_a_docstring():
     assert [name for name, value in public.items() if not inspect.getdoc(value)] == []
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/**/[0-9]*.ipynb")), ids=lambda path: path.name)
 def test_a_notebook_is_committed_run_with_a_picture_and_without_widgets(path):
     cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
     assert "image/png" in path.read_text() and "vnd.jupyter.widget" not in path.read_text()
+    assert "site-packages" not in path.read_text()
     assert any("assert " in cell.source for cell in cells)

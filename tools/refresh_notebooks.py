@@ -16,6 +16,8 @@ def refresh(path: str) -> None:
         NotebookClient(notebook, **options).execute()
     notebook.metadata = {"kernelspec": notebook.metadata.kernelspec, "language_info": {"name": "python"}}
     for cell in notebook.cells:
+        if "outputs" in cell:  # other packages' warnings name this machine's paths
+            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
         for output in cell.get("outputs", []):
             output.get("data", {}).pop(WIDGET, None)
     nbformat.write(notebook, path)

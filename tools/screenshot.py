@@ -1,4 +1,4 @@
-"""Take the README's picture of the panel, in a real JupyterLab: make screenshot."""
+"""Take the manual's picture of the panel, in a real JupyterLab: make screenshot."""
 
 import tempfile
 from pathlib import Path

@@ -41,9 +41,64 @@ class TrainerConfig(Settings):
     """The settings of a run. Any of them can also be given to `Trainer` as a keyword.
 
     Subclass it to keep your own settings with the run. Where a field takes a list, the list has one value for
-    each optimizer. docs/trainer.md describes every field.
+    each optimizer.
 
-    >>> config = TrainerConfig(lr=3e-3, optimizer="adamw", epochs=20)
+    Attributes:
+        output_path: The folder in which the run's own folder is made.
+        run_name: The start of the name of the run's folder. A bare `load()` looks for runs with this name.
+        epochs: How far a bare `fit()` trains, and the length of schedules that need one.
+        batch_size: Samples in a training batch, for data that nbtrain batches. With several processes, on each.
+        eval_batch_size: The same for evaluation. None takes `batch_size`.
+        shuffle: Shuffle the training data that nbtrain batches, anew in each epoch.
+        drop_last: Leave out an epoch's short last batch of such data. Batch norm needs that if it would have one
+            sample.
+        check_finite_data: Refuse arrays that hold NaN or infinity.
+        lr: The learning rate of optimizers that nbtrain builds. A dict gives rates by submodule, as in `{"trunk": 1e-5,
+            "head": 1e-3}`; its key "" stands for all other parameters.
+        optimizer: A name that `nbtrain.optim.create_optimizer` knows, such as "adamw" or "sgd".
+        optimizer_params: That optimizer's other options, such as `{"betas": (0.9, 0.98)}`.
+        weight_decay: None leaves the optimizer's own default.
+        lr_scheduler: A name that `nbtrain.optim.create_scheduler` knows, such as "cosine" or "linear_decay".
+        lr_scheduler_params: That schedule's options.
+        scheduler_after_epoch: True steps the schedule after each epoch, and False after each update. None goes by the
+            kind of schedule.
+        warmup_steps: The rate rises linearly over this many updates, before any schedule that counts updates begins.
+        grad_clip: The largest norm that all gradients together may have. None or 0 turns clipping off.
+        grad_accum_steps: How many batches make one update.
+        mixed_precision: Run the forward pass under autocast.
+        precision: "bf16" or "fp16". Given as a keyword of `Trainer`, it also turns `mixed_precision` on. None means
+            bf16 on the CPU and fp16 elsewhere.
+        device: "cpu", "cuda", "cuda:1", "mps" and so on. "auto" takes the accelerator that the model is on, else CUDA,
+            else MPS, else the CPU.
+        training_seed: Decides shuffling, dropout, augmentation, and the weights of a model that is given as a function.
+            None draws it from torch's generator, so `torch.manual_seed` works too.
+        recipe: A recipe's name, such as "adversarial". None chooses by the model.
+        recipe_params: That recipe's arguments.
+        run_eval: Evaluate at the end of each epoch.
+        run_eval_steps: Also evaluate every so many steps.
+        eval_batches: Evaluate on only the first so many batches of `eval_data` and of each set in `extra_eval`.
+        target_loss: The name of the score that picks the best model, such as "accuracy". None means the loss, unless
+            the recipe has its own choice. Without evaluation, the score's mean over a training epoch counts.
+        target_mode: "min" or "max": which way that score is better. "auto" goes by its name.
+        save_checkpoints: False turns off periodic checkpoints, the last one and the best model's file.
+        save_step: Steps between two checkpoints. None goes by time: from 20 seconds to five minutes, by the model's
+            size.
+        save_n_checkpoints: How many automatic checkpoints are kept. Those from `save()` always are.
+        save_all_best: Also keep each earlier best model, as `best_model_<step>`.
+        save_frozen: False leaves frozen weights out of files, which then load only onto the same base weights.
+        save_on_interrupt: Write a checkpoint when training is interrupted.
+        raise_on_interrupt: False makes an interrupted call return, with the status "interrupted", and not raise
+            `TrainingInterrupted`.
+        checkpoint_suffix: ".pth.tar", or ".pth" for a folder that Coqui Trainer is to continue.
+        snapshot_budget_mb: Memory for the snapshots that rewinding needs.
+        snapshot_disk_mb: Temporary disk space for snapshots that do not fit in memory. None takes a quarter of what is
+            free, up to 20,000.
+        display: "dashboard", "bar" or "none". "auto" shows the panel in a notebook, and a progress bar elsewhere.
+        hparams: Values of your own, such as `{"width": 128}`. They are saved with the run, and `compare` gives each a
+            column.
+
+    Examples:
+        >>> config = TrainerConfig(lr=3e-3, optimizer="adamw", epochs=20)
     """
 
     output_path: str = "runs"
@@ -133,11 +188,16 @@ def _folded(name: str | None) -> str | None:
 class TrainingArgs(Settings):
     """Where a run starts from.
 
-    continue_path: a run folder, or a checkpoint in one, to go on with in that same folder.
-    restore_path: a checkpoint whose weights start a new run.
-    best_path: a checkpoint whose loss is the best so far.
-    config_path: a JSON file of settings.
-    rank, group_id: set by launchers that start one process for each rank.
+    Attributes:
+        continue_path: A run folder, or a checkpoint in one, to go on with in that same folder.
+        restore_path: A checkpoint whose weights start a new run.
+        best_path: A checkpoint whose loss is the best so far.
+        config_path: A JSON file of settings.
+        rank: This process's number, from a launcher that starts one process for each rank.
+        group_id: The name by which such a launcher's processes find each other.
+
+    Examples:
+        >>> Trainer(model, train, valid, loss=loss, args=TrainingArgs(restore_path="runs/first"))
     """
 
     continue_path: str | None = None
@@ -158,7 +218,8 @@ class TrainingArgs(Settings):
     ) -> tuple["TrainingArgs", TrainerConfig]:
         """Read `--name value` for any field of this class or of `config_class`. Lists and dicts are JSON.
 
-        >>> args, config = TrainingArgs.from_command_line(["--continue_path", "runs/a", "--lr", "1e-4"])
+        Examples:
+            >>> args, config = TrainingArgs.from_command_line(["--continue_path", "runs/a", "--lr", "1e-4"])
         """
         parser = argparse.ArgumentParser(allow_abbrev=False, argument_default=argparse.SUPPRESS)
         kinds = {**annotations(config_class), **annotations(cls)}

@@ -109,7 +109,9 @@ class Training:
                 if trainer is not None:
                     self.requests.follow_cells(has_been_away=True)
                     ending = self._drive(call, time.monotonic() + SLICE_SECONDS, obey_click)
-                if ending is not None:
+                if ending is None:
+                    self.loop.hold_clock()
+                else:
                     self._leave_background()
                     is_for_all = bool(signals.count)  # one interrupt stops every background run
                     self.calls.conclude(call, ending)

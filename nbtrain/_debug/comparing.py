@@ -28,9 +28,10 @@ _MOST_CURVES, _DEEPEST = 10, 3  # runs in the plot; levels of folders that are s
 class Comparison:
     """The result of `compare`.
 
-    table: a dict for each run, with its name and steps, the best and the last value of each score, its `hparams`, the
-        settings of your own optimizer, and the other settings that differ between the runs. Settings are as they were
-        at the best step; "later edits" has those made since.
+    Attributes:
+        table: A dict for each run, with its name and steps, the best and the last value of each score, its `hparams`,
+            the settings of your own optimizer, and the other settings that differ between the runs. Settings are as
+            they were at the best step; "later edits" has those made since.
     """
 
     table: list[dict[str, Any]]
@@ -96,9 +97,10 @@ def compare(*runs: Any) -> Comparison:
 
     A folder of runs, or a glob, stands for all the runs in it, the best first. No weights are read.
 
-    >>> compare(trainer, *trainer.branches)
-    >>> compare({"adam": first, "sgd": second})
-    >>> trainer.load(compare("runs").best)
+    Examples:
+        >>> compare(trainer, *trainer.branches)
+        >>> compare({"adam": first, "sgd": second})
+        >>> trainer.load(compare("runs").best)
     """
     if len(runs) == 1 and isinstance(runs[0], list | tuple):
         runs = tuple(runs[0])

@@ -29,10 +29,11 @@ Kind = Literal[
 class Finding:
     """One mistake.
 
-    kind: a short name, such as "no_gradient" or "leak".
-    text: the evidence, and the remedy.
-    where: the names of the modules or parameters at fault. It is empty if the fault is in the data or the loss.
-    indices: the rows of the dataset at fault.
+    Attributes:
+        kind: A short name, such as "no_gradient" or "leak".
+        text: The evidence, and the remedy.
+        where: The names of the modules or parameters at fault. It is empty if the fault is in the data or the loss.
+        indices: The rows of the dataset at fault.
     """
 
     __module__ = "nbtrain"

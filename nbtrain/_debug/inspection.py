@@ -15,13 +15,14 @@ _SHOWN = 8
 class Inspection:
     """One step, made again under instruments.
 
-    step: its number, as in the history.
-    loss: as it was measured before the update; NaN if the step raised before it had one.
-    batch: as the model was given it. With accumulation, the last of the step's, or the one that failed.
-    layers: for each layer, those that it has of "activation_mean", "activation_std", "weight_norm", "grad_norm" and
-        "update_norm".
-    findings: why the loss is high or not finite. An ordinary step has none.
-    samples: all of the step's, highest loss first, each with its row in the dataset as `index`.
+    Attributes:
+        step: Its number, as in the history.
+        loss: As it was measured before the update; NaN if the step raised before it had one.
+        batch: As the model was given it. With accumulation, the last of the step's, or the one that failed.
+        layers: For each layer, those that it has of "activation_mean", "activation_std", "weight_norm", "grad_norm" and
+            "update_norm".
+        findings: Why the loss is high or not finite. An ordinary step has none.
+        samples: All of the step's, highest loss first, each with its row in the dataset as `index`.
     """
 
     __module__ = "nbtrain"

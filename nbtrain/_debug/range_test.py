@@ -25,8 +25,12 @@ from nbtrain._store.state import capture, restore
 
 @dataclass(repr=False)
 class RangeTest:
-    """The smoothed loss at each rate. `suggestion` is a tenth of the rate of the lowest; None if it never fell by
-    more than its noise.
+    """The result of `find_lr`.
+
+    Attributes:
+        rates: Those that were tried.
+        losses: The smoothed loss at each.
+        suggestion: A tenth of the rate at the lowest loss. None if the loss never fell by more than its noise.
     """
 
     rates: list[float]

@@ -89,12 +89,18 @@ class Recording:
         return found
 
     def _reads_right(self, batch: Batch) -> bool:
-        """Whether a flattened loss has the samples in order: in eval mode, the best and the worst score so alone."""
+        """Whether a flattened loss has the samples in order: in eval mode, some score alone as they do together.
+
+        Those are spread from the best to the worst. A loss over selected tokens may divide by the batch size by chance.
+        """
         with contextlib.suppress(Exception):
-            together = self._read(batch)
-            places = {int(np.argmax(together)), int(np.argmin(together))}
-            alone = [self._read(self._alone(batch, place))[0] for place in places]
-            return np.allclose(alone, [together[place] for place in places], rtol=0.02, atol=1e-5, equal_nan=True)
+            together = np.array(self._read(batch))
+            ranked = np.argsort(together)
+            places = np.unique(ranked[np.linspace(0, len(ranked) - 1, 5).round().astype(int)])
+            alone = [self._read(self._alone(batch, int(place)))[0] for place in places]
+            finite = together[np.isfinite(together)]
+            scale = np.minimum(np.abs(np.nan_to_num(together[places])), np.ptp(finite) if len(finite) else 0)
+            return np.allclose(alone, together[places], rtol=1e-5, atol=1e-5 + 0.02 * scale, equal_nan=True)
         return False
 
     def _read(self, batch: Batch) -> list[float]:

@@ -15,7 +15,15 @@ Decode = Callable[[Any], str]
 
 @dataclass(repr=False, eq=False)
 class Sample:
-    """One sample and its own loss. `index` is its place in the dataset or, for an iterable, in the stream."""
+    """One sample, from `worst` or `inspect`.
+
+    Attributes:
+        index: Its row in the dataset or, for an iterable, its place in the stream.
+        loss: Its own loss.
+        input: What the model was given.
+        output: What the model made of it.
+        target: What the loss compared that with.
+    """
 
     index: Any
     loss: float

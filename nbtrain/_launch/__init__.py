@@ -41,10 +41,11 @@ def launch(
     With `detach=True` it returns once training has begun, with a handle as `attach` gives. That run outlives the
     kernel and the server, and its output goes to output.log in its folder.
 
-    >>> def make_trainer():
-    ...     return Trainer(Net(), train, valid, loss=nn.CrossEntropyLoss())
-    >>> result = launch(make_trainer, nprocs=2, epochs=10)
-    >>> run = launch(make_trainer, nprocs=1, epochs=1000, detach=True)
+    Examples:
+        >>> def make_trainer():
+        ...     return Trainer(Net(), train, valid, loss=nn.CrossEntropyLoss())
+        >>> result = launch(make_trainer, nprocs=2, epochs=10)
+        >>> run = launch(make_trainer, nprocs=1, epochs=1000, detach=True)
     """
     if not callable(make_trainer):
         raise ConfigError(f"launch needs a function that builds a Trainer; got {make_trainer!r}.")
@@ -66,8 +67,9 @@ def attach(folder: str | os.PathLike[str]) -> Handle:
     `folder` is the run's folder. Given the folder above it, `attach` takes the newest run there. The handle shows as
     the usual panel. Its controls work for those who may write to the folder; others can watch.
 
-    >>> run = attach("runs")
-    >>> run.set(lr=1e-4)
-    >>> result = run.wait()
+    Examples:
+        >>> run = attach("runs")
+        >>> run.set(lr=1e-4)
+        >>> result = run.wait()
     """
     return Handle(run_to_attach(folder))

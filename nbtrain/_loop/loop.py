@@ -44,7 +44,7 @@ class Loop:
         self._is_evaluating = False
         self._has_new_best = False
         self._rates_after_epoch: list[Any] = []  # values of `lr`
-        self._last_tick = time.monotonic()
+        self._last_tick, self._uncounted = time.monotonic(), 0.0
         self._idle = IdleParameters(notices)
         self.explain: Callable[[NonFiniteError, Window], object] = lambda error, window: None  # adds the cause
 
@@ -95,7 +95,11 @@ class Loop:
 
     def restart_clock(self) -> None:
         """Time has passed that was not training."""
-        self._last_tick = time.monotonic()
+        self._last_tick, self._uncounted = time.monotonic() - self._uncounted, 0.0
+
+    def hold_clock(self) -> None:
+        """A background run yields. What its hooks have taken since the last step counts for the next."""
+        self._uncounted = time.monotonic() - self._last_tick
 
     def enter_training_mode(self) -> None:
         parts = self._builder.parts

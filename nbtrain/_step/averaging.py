@@ -39,14 +39,17 @@ class Exchange:
             self._overlap = None  # its buckets are freed first
             self._overlap = Overlap(parameters)
 
-    def last_backward(self, loss: torch.Tensor, total: float, unit: float) -> bool:
+    def last_backward(self, loss: torch.Tensor, total: float, unit: float, *, may_scale_loss: bool) -> bool:
         """Make a step's last backward pass under DDP, if all ranks can. `total`: the weight of this rank's batches."""
         overlap = self._overlap
         if overlap is None or not self._may_overlap:
             return False
         if (whole := self._agree(overlap.fit_for(loss), total)) is None:
             return False
-        self._lacking = set(overlap.backward(loss, unit / whole))
+        factor = unit / whole
+        if may_scale_loss and math.frexp(factor)[0] == 0.5:  # a power of two gives the same bits, and saves a pass
+            loss, factor = loss * factor, 1.0
+        self._lacking = set(overlap.backward(loss, factor))
         return True
 
     def _agree(self, fit: Fit, total: float) -> float | None:

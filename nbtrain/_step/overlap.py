@@ -59,7 +59,8 @@ def _scaled_sum(scale: _Scale, bucket: dist.GradBucket) -> torch.futures.Future[
         done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
         done.set_result(bucket.buffer())
         return done
-    return dist.all_reduce(bucket.buffer().mul_(scale.factor), async_op=True).get_future().then(_first)
+    gradients = bucket.buffer() if scale.factor == 1 else bucket.buffer().mul_(scale.factor)
+    return dist.all_reduce(gradients, async_op=True).get_future().then(_first)
 
 
 def _first(future: Any) -> torch.Tensor:

@@ -158,8 +158,11 @@ class Update:
             loss = scaler.scale(loss)
         for group in groups:
             self._totals[group] = self._totals[group] + weight if group in self._totals else weight
-        if not (is_last and self.exchange and self.exchange.last_backward(loss, self._totals[groups[0]], self._unit)):
-            backward(loss, inputs, keep_graph=keep_graph)
+        if is_last and self.exchange is not None:
+            is_plain = len(self._batches.sizes) == 1 and scaler is None  # no earlier gradients, and no fp16
+            if self.exchange.last_backward(loss, self._totals[groups[0]], self._unit, may_scale_loss=is_plain):
+                return
+        backward(loss, inputs, keep_graph=keep_graph)
 
     def _record(self, losses: Losses, number: int, index: int | None) -> None:
         objective, metrics = self._objective, self._objective.metrics

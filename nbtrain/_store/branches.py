@@ -28,9 +28,10 @@ class Entry:
 class Branch:
     """A future that the run has left. `trainer.switch(branch)` returns to its end.
 
-    history: all that it recorded, from the run's first step.
-    step: where it ends.
-    left_for: the step that the run went to from here.
+    Attributes:
+        history: All that it recorded, from the run's first step.
+        step: Where it ends.
+        left_for: The step that the run went to from here.
     """
 
     def __init__(self, summary: Summary, history: History, left_for: int, end: Path | None) -> None:

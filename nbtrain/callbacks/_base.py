@@ -51,9 +51,10 @@ class Callback:
     From a hook, `trainer.pause()`, `stop()`, `save()` and `set()` take effect at the next step boundary. Give a
     callback `state_dict()` and `load_state_dict(state)` to have it saved and rewound with the run.
 
-    >>> class HalveEachEpoch(Callback):
-    ...     def on_epoch_end(self, trainer):
-    ...         trainer.set(lr=trainer.last.lr / 2)
+    Examples:
+        >>> class HalveEachEpoch(Callback):
+        ...     def on_epoch_end(self, trainer):
+        ...         trainer.set(lr=trainer.last.lr / 2)
     """
 
     @_optional

@@ -27,7 +27,8 @@ class _Stateful(Callback):
 class PauseAt(Callback):
     """A breakpoint: pause when that many steps or epochs are done. Each takes a number or several.
 
-    >>> Trainer(model, train, loss=loss, callbacks=[PauseAt(step=100, epoch=[5, 10])])
+    Examples:
+        >>> Trainer(model, train, loss=loss, callbacks=[PauseAt(step=100, epoch=[5, 10])])
     """
 
     def __init__(self, step: int | Iterable[int] | None = None, epoch: int | Iterable[int] | None = None) -> None:
@@ -54,7 +55,8 @@ class PauseWhen(_Stateful):
 
     While it stays true the run can go on; it pauses again only after it has been false.
 
-    >>> PauseWhen(lambda trainer: trainer.last.grad_norm > 100, "a large gradient")
+    Examples:
+        >>> PauseWhen(lambda trainer: trainer.last.grad_norm > 100, "a large gradient")
     """
 
     def __init__(self, predicate: Callable[[Any], object], reason: str = "") -> None:
@@ -106,6 +108,9 @@ class EarlyStopping(_Stateful):
 
     Without evaluation it counts epochs, and watches their training mean. A later `fit` starts a new count.
     With `restore_best`, the run then rewinds to its best model, and the later steps stay as a branch.
+
+    Examples:
+        >>> Trainer(model, train, valid, loss=loss, callbacks=[EarlyStopping(patience=3, restore_best=True)])
     """
 
     def __init__(self, patience: int = 5, min_delta: float = 0.0, restore_best: bool = False) -> None:
@@ -128,7 +133,7 @@ class EarlyStopping(_Stateful):
         state["waited"] += 1
         if state["waited"] >= self._patience:
             state["waited"] = 0
-            trainer.stop(f"{name} has not improved in {self._patience} evaluations")
+            trainer.stop(f"{name} has not improved in {self._patience} evaluation{'s' * (self._patience != 1)}")
             if self._restores_best:
                 trainer.rewind("best")
 

@@ -20,10 +20,11 @@ class EMA(Callback):
     After each step, `average = decay * average + (1 - decay) * weights`. Buffers and weights that have never trained
     are not averaged. Checkpoints hold the average as their "model", and the training weights beside it.
 
-    >>> ema = EMA(0.999)
-    >>> Trainer(model, train, valid, loss=loss, callbacks=[ema]).fit()
-    >>> with ema.applied():
-    ...     model.save_pretrained("averaged")
+    Examples:
+        >>> ema = EMA(0.999)
+        >>> Trainer(model, train, valid, loss=loss, callbacks=[ema]).fit()
+        >>> with ema.applied():
+        ...     model.save_pretrained("averaged")
     """
 
     def __init__(self, decay: float = 0.999) -> None:

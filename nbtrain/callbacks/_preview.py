@@ -22,9 +22,10 @@ class Preview(Callback):
     every `every_steps` steps, less often when drawing would slow training, and never without a panel. With `tab=True`
     it gets a wide tab of its own.
 
-    >>> def samples(trainer):
-    ...     return trainer.model.decoder(torch.randn(16, 2, device=trainer.device)).view(16, 8, 8)
-    >>> Preview(samples, every_steps=50)
+    Examples:
+        >>> def samples(trainer):
+        ...     return trainer.model.decoder(torch.randn(16, 2, device=trainer.device)).view(16, 8, 8)
+        >>> Preview(samples, every_steps=50)
     """
 
     def __init__(

@@ -16,7 +16,8 @@ class Report(Callback):
     is the run's own step. Training values are sent every `every_steps` steps, and evaluations always. Only rank 0
     reports. If `fn` raises, a warning says so once, and training goes on.
 
-    >>> Trainer(model, train, valid, loss=loss, callbacks=[Report(wandb.log, every_steps=10)])
+    Examples:
+        >>> Trainer(model, train, valid, loss=loss, callbacks=[Report(wandb.log, every_steps=10)])
     """
 
     def __init__(self, fn: Callable[..., object], every_steps: int = 1) -> None:

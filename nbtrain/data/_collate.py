@@ -18,8 +18,9 @@ def pad_collate(samples: Sequence[Any], *, value: float | Mapping[Any, float] = 
     Samples may be tensors, arrays, lists of numbers, or tuples and dicts of them. Sparse tensors stay sparse, and
     strings come back whole, in a list. `value` is the padding: one number, or one for each dict key or tuple position.
 
-    >>> collate = functools.partial(pad_collate, value={"labels": -100})
-    >>> trainer = Trainer(model, samples, collate_fn=collate)
+    Examples:
+        >>> collate = functools.partial(pad_collate, value={"labels": -100})
+        >>> trainer = Trainer(model, samples, collate_fn=collate)
     """
     if not len(samples):
         raise DatasetError("pad_collate got no samples.")

@@ -19,7 +19,8 @@ def digits() -> tuple[_Pair, _Pair]:
     The data is "Optical Recognition of Handwritten Digits" by E. Alpaydin and C. Kaynak (UCI Machine Learning
     Repository), under CC BY 4.0.
 
-    >>> train, valid = digits()
+    Examples:
+        >>> train, valid = digits()
     """
     text = _gzip.decompress(_resources.files(__name__).joinpath("digits.csv.gz").read_bytes()).decode()
     table = _torch.from_numpy(_np.loadtxt(text.splitlines(), delimiter=",", dtype=_np.int64))

@@ -25,7 +25,8 @@ def load_checkpoint(
     `amp` (Apex's module, or a `GradScaler`) is restored if the file has its state, and the decoder's reduction
     factor if it has one.
 
-    >>> model, state = load_checkpoint(model, "best_model.pth.tar", eval=True)
+    Examples:
+        >>> model, state = load_checkpoint(model, "best_model.pth.tar", eval=True)
     """
     saved = open_checkpoint(checkpoint_path)
     fill_in(saved, [weights_of(model)])
@@ -86,7 +87,8 @@ def save_best_model(
 ) -> float:
     """Write `best_model.pth.tar` if `target_loss` is below `best_loss`, and return the lower of the two.
 
-    >>> best_loss = save_best_model(loss, best_loss, model, optimizer, step, epoch, None, "runs/mine")
+    Examples:
+        >>> best_loss = save_best_model(loss, best_loss, model, optimizer, step, epoch, None, "runs/mine")
     """
     if not target_loss < best_loss:
         return best_loss

@@ -101,7 +101,8 @@ def create_optimizer(name: str, parameters: Iterable[Any], lr: float, **options:
 
     `name`, in any case: a class of `torch.optim`, "momentum", "noam" or a registered name. Or "module:Class".
 
-    >>> create_optimizer("adamw", model.parameters(), 1e-3, weight_decay=0.05)
+    Examples:
+        >>> create_optimizer("adamw", model.parameters(), 1e-3, weight_decay=0.05)
     """
     if isinstance(options.get("betas"), list):  # JSON has no tuples
         options["betas"] = tuple(options["betas"])
@@ -114,7 +115,8 @@ def create_scheduler(name: str, optimizer: Optimizer, **options: Any) -> LRSched
     `name`, in any case: a class of `torch.optim.lr_scheduler` with or without its "LR", "cosine", "plateau", "noam",
     "linear_decay", "warmuplr", "stepwise_gradual" or a registered name. Or "module:Class".
 
-    >>> create_scheduler("noam", optimizer, warmup_steps=4000)
+    Examples:
+        >>> create_scheduler("noam", optimizer, warmup_steps=4000)
     """
     return SCHEDULERS.create(name, optimizer, options)
 
@@ -124,8 +126,9 @@ def register_optimizer(maker: Any = None, *, name: str | None = None) -> Any:
 
     The name is the decorated object's unless one is given. Registering a name again replaces it.
 
-    >>> @register_optimizer
-    ... class Lion(torch.optim.Optimizer): ...
+    Examples:
+        >>> @register_optimizer
+        ... class Lion(torch.optim.Optimizer): ...
     """
     return OPTIMIZERS.register(maker, name)
 

@@ -43,7 +43,8 @@ class LinearDecay(LRScheduler):
 class StepwiseGradualLR(LRScheduler):
     """Take the rate of the last `[threshold, rate]` pair that has been reached; before any, the optimizer's own.
 
-    >>> StepwiseGradualLR(optimizer, [[0, 1e-3], [10_000, 1e-4]])
+    Examples:
+        >>> StepwiseGradualLR(optimizer, [[0, 1e-3], [10_000, 1e-4]])
     """
 
     def __init__(

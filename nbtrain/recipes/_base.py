@@ -41,10 +41,11 @@ class Recipe:
     trainer does the rest: backward, precision, accumulation, clipping and the update. Methods can use
     `self.model`, `self.config` and `self.trainer`. A recipe may also have hooks and a `state_dict`, as a callback.
 
-    >>> class Denoising(Recipe):
-    ...     def train_step(self, batch, criterion, optimizer_idx=None):
-    ...         outputs = self.model(batch + 0.1 * torch.randn_like(batch))
-    ...         return outputs, {"loss": criterion(outputs, batch)}
+    Examples:
+        >>> class Denoising(Recipe):
+        ...     def train_step(self, batch, criterion, optimizer_idx=None):
+        ...         outputs = self.model(batch + 0.1 * torch.randn_like(batch))
+        ...         return outputs, {"loss": criterion(outputs, batch)}
     """
 
     order: Literal["joint", "alternating"] = "joint"

@@ -23,7 +23,8 @@ class CyclicalKL(Recipe):
 
     Since beta changes the loss, the best model is picked by "elbo_loss": reconstruction plus the whole KL.
 
-    >>> Trainer(vae, x, recipe=CyclicalKL(n_cycles=4, target_kl=1.0), epochs=40)
+    Examples:
+        >>> Trainer(vae, x, recipe=CyclicalKL(n_cycles=4, target_kl=1.0), epochs=40)
     """
 
     def __init__(

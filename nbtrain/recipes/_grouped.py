@@ -63,7 +63,8 @@ class Coupled(_Preset):
     The model's result has `encoder_loss` and `decoder_loss`, and may have `update_encoder` and `update_decoder`.
     Each argument names one or more submodules or parameters. `order` is "joint" or "alternating".
 
-    >>> Trainer(model, x, recipe=Coupled(encoder=["body", "to_latent"]), lr=[1e-3, 1e-4])
+    Examples:
+        >>> Trainer(model, x, recipe=Coupled(encoder=["body", "to_latent"]), lr=[1e-3, 1e-4])
     """
 
     def __init__(self, *, encoder: Part = "encoder", decoder: Part = "decoder", order: Order = "joint") -> None:
@@ -77,7 +78,8 @@ class Adversarial(_Preset):
     its own group, so nothing needs detaching. With `order="alternating"` the discriminator sees the updated
     generator, and a `forward` that has an `optimizer_idx` argument need only compute that group's loss.
 
-    >>> Trainer(gan, x, recipe=Adversarial(order="alternating"), lr=2e-4)
+    Examples:
+        >>> Trainer(gan, x, recipe=Adversarial(order="alternating"), lr=2e-4)
     """
 
     def __init__(

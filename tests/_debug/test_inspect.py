@@ -83,6 +83,7 @@ def test_a_loss_over_flattened_tokens_goes_to_the_right_samples(flattening):
             flat = [t.transpose(0, 1) if flattening == "time first" else t for t in (logits, labels)]
             return logits, {"loss": functional.cross_entropy(flat[0].flatten(0, 1), flat[1].flatten())}
 
+    torch.manual_seed(10)  # the mask then keeps 32 tokens, which looks like 4 for each sample
     x, y = torch.randn(8, 6, 4), torch.randint(3, (8, 6))
     y[:, 0] = 0
     trainer = make(plain_net, (x, y), None, loss=None, recipe=Tagger())

@@ -1,6 +1,5 @@
 """Placement, waits and precision on an accelerator; and the choice of device for several processes."""
 
-import re
 import types
 import weakref
 from unittest import mock
@@ -21,6 +20,7 @@ from nbtrain.recipes import Adversarial
 from support import ROOT, assert_equal, assert_same_run, data, make, noisy_net, plain_net, straight, weights
 from support.accelerator import IS_REAL, accelerator, counting_waits, device_module
 from support.loaders import Augmented
+from support.manual import PAGES, blocks_in, needs_processes
 
 pytestmark = pytest.mark.accelerator
 
@@ -209,15 +209,15 @@ def test_precision_and_scaler_follow_the_weights(device, dtype, settings, is_sca
 def python_in(path):
     if path.suffix == ".ipynb":
         return [cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
-    return re.findall(r"^```python\n(.*?)^```", path.read_text(), re.S | re.M)
+    return blocks_in(path)
 
 
-WRITTEN = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("notebooks/*.ipynb"))]
+WRITTEN = [*PAGES, *sorted(ROOT.glob("notebooks/*.ipynb"))]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "path", [p for p in WRITTEN if python_in(p) and "launch(" not in "".join(python_in(p))], ids=lambda p: p.name
+    "path", [p for p in WRITTEN if python_in(p) and not needs_processes("".join(python_in(p)))], ids=lambda p: p.name
 )
 def test_the_tutorials_and_the_manual_run_on_the_device(device, path):
     import matplotlib.pyplot as plt

@@ -1,7 +1,8 @@
-"""A real JupyterLab, Notebook 7, Notebook 6 or marimo on loopback, driven in Chromium."""
+"""A real JupyterLab, Notebook 7, Notebook 6, marimo or Voilà on loopback, driven in Chromium."""
 
 import contextlib
 import json
+import os
 import secrets
 import shutil
 import socket
@@ -67,6 +68,10 @@ def serving(folder, app="jupyterlab", python=sys.executable, disabled=None):
         command = [python, "-m", app, "-y", "edit", "--headless", "--skip-update-check", "--host=127.0.0.1"]
         command += [f"--port={port}", f"--token-password={token}", folder]
         address = f"http://127.0.0.1:{port}/?file={{}}&access_token={token}"
+    if app == "voila":  # on one CPU, as on Binder
+        command = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0))), python, "-m", app, "--no-browser"]
+        command += ["--Voila.ip=127.0.0.1", f"--port={port}", f"--token={token}", folder]
+        address = f"http://127.0.0.1:{port}/voila/render/{{}}?token={token}"
     with (
         open(folder / ".jupyter/log", "w") as log,
         subprocess.Popen(command, env=env, cwd=folder, stdout=log, stderr=log) as server,
@@ -78,7 +83,8 @@ def serving(folder, app="jupyterlab", python=sys.executable, disabled=None):
                 page = browser.new_page(viewport={"width": 1100, "height": 1300})
                 page.set_default_timeout(PATIENCE * 1000)
                 page.on("dialog", lambda dialog: dialog.accept())
-                yield {"classic": ClassicNotebook, "marimo": Marimo}.get(app, Notebook)(page, folder, address)
+                kind = {"classic": ClassicNotebook, "marimo": App, "voila": App}.get(app, Notebook)
+                yield kind(page, folder, address, server)
         finally:
             server.terminate()  # it shuts its kernels down
 
@@ -89,8 +95,8 @@ def _listens(port):
 
 
 class Notebook:
-    def __init__(self, page, folder, address):
-        self.page, self.folder, self._address = page, folder, address
+    def __init__(self, page, folder, address, server):
+        self.page, self.folder, self._address, self.server = page, folder, address, server
 
     def open(self, name, cells=None):
         if cells is not None:
@@ -196,6 +202,8 @@ class ClassicNotebook(Notebook):
         return self.page.locator(".output_area img:visible").count()
 
 
-class Marimo(Notebook):
+class App(Notebook):
+    """marimo or Voilà, which run their cells by themselves."""
+
     def wait_idle(self):
         pass

@@ -10,7 +10,7 @@ export class Pane {
   svg = shape("svg");
   #picture = shape("g");
   #overlay = shape("g");
-  #points = []; // [step, value] of what the pointer may snap to
+  #points = []; // [step, value, pull] of what the pointer may snap to; a sign at the top has no value
 
   constructor(plan) {
     this.plan = plan;
@@ -45,7 +45,7 @@ export class Pane {
     let [best, least] = [Math.round(this.stepUnder(event)), Infinity];
     for (const [step, value, pull] of this.#points) {
       const across = Math.abs(this.x(step) - (event.clientX - box.left));
-      const down = Math.abs(Math.max(TOP, this.y(value)) - (event.clientY - box.top));
+      const down = Math.abs((value === null ? TOP : Math.max(TOP, this.y(value))) - (event.clientY - box.top));
       const distance = across + down / 4 - pull;
       if (across <= 5 && distance < least) [best, least] = [step, distance];
     }
@@ -65,6 +65,8 @@ export class Pane {
     this.scale = valueScale(lists, this.plan.kind, { isLog, showsAll: options.showsAll });
     this.#points = curves.filter((curve) => curve.pull !== undefined)
       .flatMap(({ points, pull }) => points.map((point) => [...point, pull])).filter(([step]) => step >= from);
+    const { spikes, failed } = store.facts;
+    for (const step of isFirst ? [...spikes, failed] : []) if (step) this.#points.push([step, null, 12]);
     const box = { x: LEFT, y: 0, width: this.width + 4, height: this.height + TOP };
     const viewBox = Object.values(box).join(" ");
     this.#picture.replaceChildren(
