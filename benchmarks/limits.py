@@ -84,6 +84,17 @@ def branches() -> None:
     report("A switch", interleaved({"after 1,000 edits": switching(1000), "after 10,000": switching(10_000)}, 5))
 
 
+def comparing() -> None:
+    for number in range(200):
+        trainer = Trainer(
+            loops.mlp(), loops.TRAIN, loss=loops.LOSS, display="none", output_path="many", lr=1e-3 + number / 1e5
+        )
+        trainer.fit(1)
+    began = time.perf_counter()
+    table = nbtrain.compare("many").table
+    print(f"\ncompare lists {len(table)} runs in {time.perf_counter() - began:.2f} s")
+
+
 def main() -> None:
     torch.set_num_threads(1)
     compileall.compile_dir(Path(nbtrain.__file__).parent, quiet=1)  # as pip does
@@ -107,6 +118,7 @@ def main() -> None:
         print(f"Snapshots take {sum(spent) / total[0]:.1%} of the time")
         checkpoints()
         branches()
+        comparing()
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ slowly = {"on_train_step_end": lambda trainer: trainer.replaying or time.sleep(0
 options = {"optimizer": "momentum", "lr": 0.05, "shuffle": False, "run_eval_steps": 15, "epochs": 1}
 trainer = Trainer(model, (x, y), valid, loss=nn.CrossEntropyLoss(), metrics=["accuracy"], callbacks=slowly, **options)
 trainer.dashboard()"""
-CAPTION = 40  # pixels above the panel
+CAPTION, HEIGHT = 40, 490  # in pixels
 
 
 class Film:
@@ -33,8 +33,9 @@ class Film:
 
     def shoot(self, caption: str, milliseconds: int, pointer: tuple[float, float] | None = None) -> None:
         box = self._lab.part("panel").bounding_box()
+        box |= {"y": box["y"] + max(0, box["height"] - HEIGHT), "height": min(box["height"], HEIGHT)}  # as if scrolled
         shot = Image.open(io.BytesIO(self._lab.page.screenshot(clip=box)))
-        frame = Image.new("RGB", (shot.width, shot.height + CAPTION), "white")
+        frame = Image.new("RGB", (shot.width, HEIGHT + CAPTION), "white")
         frame.paste(shot, (0, CAPTION))
         draw = ImageDraw.Draw(frame)
         draw.rectangle((0, 0, frame.width, CAPTION - 6), fill="#1f2937")
@@ -56,20 +57,16 @@ class Film:
         while "Finished" not in self._lab.part("status").inner_text():
             self.shoot(caption, 160)
             self._lab.page.wait_for_timeout(250)
-        self._lab.page.wait_for_timeout(500)
+        self._lab.page.wait_for_timeout(1500)
 
     def save(self, path: Path) -> None:
-        size = tuple(max(sides) for sides in zip(*(frame.size for frame, _ in self._frames), strict=True))
-        pages = [Image.new("RGB", size, "white") for _ in self._frames]
-        for page, (frame, _) in zip(pages, self._frames, strict=True):
-            page.paste(frame)
-        durations = [milliseconds for _, milliseconds in self._frames]
-        pages[0].save(path, save_all=True, append_images=pages[1:], duration=durations, loop=0, optimize=True)
+        (first, *others), durations = zip(*self._frames, strict=True)
+        first.save(path, save_all=True, append_images=others, duration=list(durations), loop=0, optimize=True)
 
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder, serving(Path(folder)) as lab:
-        lab.page.set_viewport_size({"width": 1250, "height": 1500})
+        lab.page.set_viewport_size({"width": 1100, "height": 1500})
         lab.open("spike.ipynb", [CELL])
         lab.run(0)
         lab.wait_for("Ready")

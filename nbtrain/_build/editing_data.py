@@ -38,7 +38,7 @@ def checked(values: Mapping[str, Any], builder: Builder) -> dict[str, Any]:
         )
         if parts.data.edits.excluded and is_other and "exclude" not in values:
             raise ConfigError(
-                "Rows are excluded, and the new data has another length, so their numbers may mean other samples. "
+                "Some rows are excluded, but the new data has another length, so their numbers may now mean other samples. "
                 "Pass exclude= in the same call: [] for none."
             )
     edited(result, builder)

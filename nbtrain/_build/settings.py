@@ -174,7 +174,7 @@ def adoptable(saved: Mapping[str, Any], given: Arguments, in_code: set[str], sou
             names -= {name, options}
         elif name in names and ":" in str(saved[name]):
             raise ConfigError(
-                f"{source} names the {name} {saved[name]!r}, and nbtrain imports nothing on a file's word. "
-                f"If you trust it, pass {name}={saved[name]!r} to Trainer."
+                f"{source} names the {name} {saved[name]!r}, and nbtrain imports nothing on a file's word, "
+                f"since an import runs code. If you trust the file, pass {name}={saved[name]!r} to Trainer."
             )
     return names

@@ -76,7 +76,7 @@ class Follower:
             draft.config._check()
             if fixed := sorted(changed & FIXED - draft.config._unread):
                 raise ConfigError(
-                    f"{fixed[0]} cannot change once a trainer is built. Build a new one, and load() there."
+                    f"{fixed[0]} cannot change once a trainer is built. Build a new one, and call its load()."
                 )
             live = edits.checked({name: draft.config[name] for name in LIVE if name in changed}, builder)
             others = changed - set(live)

@@ -148,19 +148,19 @@ def of_finite(
     is_other_bad = other_loss is not None and before.is_much_worse(other_loss)
     if before.is_much_worse(loss) and is_other_bad:
         return [diverging(before, step, loss)]
-    remedy = f"Look at the data there; to train without this batch, rewind({step - 1}) and skip_batch()."
+    remedy = f"Look at that data. To go on without it, rewind({step - 1}), and then skip_batch() or set(exclude=...)."
     is_spike = step in Spikes().in_history(history._until(step))
     if few := _few(losses, 20 if len(before.recent) >= 5 else 100):
         is_unusual = len(before.recent) < 5 or loss > 2 * np.percentile(before.recent, 90)
         if is_spike or (is_unusual and not losses[few].max() <= 3 * abs(before.first)):
             rows, share = [samples[n].index for n in few], losses[few].sum() / np.abs(losses).sum()
             others = np.median(np.delete(losses, few))
-            text = f"{share:.0%} of the loss is from {rows_named(rows)}, with up to {losses[few[0]]:.3g}"
-            return [Finding("outlier", f"{text} where most have {others:.2g}. {remedy}", [], rows)]
+            text = f"{share:.0%} of the loss is from {rows_named(rows)}. The highest is {losses[few[0]]:.3g},"
+            return [Finding("outlier", f"{text} and a typical sample's is {others:.2g}. {remedy}", [], rows)]
     norms = np.nan_to_num(before.history["grad_norm"])
     if len(norms) >= 5 and norm > 3 * max(*norms[:5], *norms[-50:]) and (few := _few(np.nan_to_num(gradients), 20)):
         rows = [samples[n].index for n in few]
-        text = f"The gradient's norm is {norm:.3g}, where {np.median(norms[-50:]):.2g} is usual, and most of it is from"
+        text = f"The gradient's norm is {norm:.3g}, and is usually {np.median(norms[-50:]):.2g}. Most of it is from"
         return [Finding("outlier", f"{text} {rows_named(rows)}. {remedy}", [], rows)]
     if is_spike and before.is_much_worse(rest) and other_loss is not None:
         rows = [sample.index for sample in samples if before.is_much_worse(sample.loss)]

@@ -62,7 +62,7 @@ def summarised(own: Mapping[str, Any], history: History) -> Summary:
     settings |= of_optimizer | hparams | then
     for event in (event for event in history.events if event.kind == "set"):
         for name, value in event.detail.items():
-            value = f"{len(value)} rows" if isinstance(value, list) else value
+            value = f"{len(value)} row{'s' * (len(value) != 1)}" if isinstance(value, list) else value
             if event.step >= best_step:
                 later = [edit for edit in later if edit[1] != name or edit[0] not in (None, event.step)]
                 later.append([event.step, name, value])

@@ -88,7 +88,7 @@ def describe(values: dict[str, Any]) -> str:
         if isinstance(value, dict):
             return f"{name} {describe(value)}"
         if isinstance(value, list):
-            return f"{name}: {len(value)} rows"
+            return f"{name}: {len(value)} row{'s' * (len(value) != 1)}"
         return f"{name}={value:.3g}" if isinstance(value, float) else f"{name}={value}"
 
     return ", ".join(one(name, value) for name, value in values.items())

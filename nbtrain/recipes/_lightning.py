@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 
 from nbtrain._compat.conventions import BEFORE_EPOCH_END, Conventions, Pace
-from nbtrain._compat.lightning import logs, modules
+from nbtrain._compat.lightning import logs, modules, steps
 from nbtrain._compat.lightning.memory import ModuleMemory
 from nbtrain._compat.lightning.modules import written
 from nbtrain._compat.lightning.optimizers import Counted, Schedule, Several, clip_gradients, optimizers_and_schedules
@@ -80,7 +79,7 @@ class LightningModel(Recipe, Conventions):
         """The batch's index follows, if the method takes it."""
         if name not in self._methods:
             return None
-        takes_index = _most_arguments(self._methods[name]) > len(arguments)
+        takes_index = steps.most_arguments(self._methods[name]) > len(arguments)
         return self._call(name, *arguments, *[self.batch_index] * takes_index)
 
     @contextlib.contextmanager
@@ -217,7 +216,7 @@ class LightningModel(Recipe, Conventions):
             result = losses["loss"]
         else:
             result = self._call_with_batch("training_step", batch)
-            outputs, losses = _outputs_in(result), _losses_in(result, is_needed=not self.steps_own_optimizers)
+            outputs, losses = steps.outputs_in(result), steps.losses_in(result, is_needed=not self.steps_own_optimizers)
         given = {"loss": result} if isinstance(result, torch.Tensor) else result or {}
         detached = {key: value.detach() if torch.is_tensor(value) else value for key, value in given.items()}
         self._to_finish = (detached, batch, self.batch_index)
@@ -328,11 +327,11 @@ class LightningModel(Recipe, Conventions):
             result, losses = None, dict[str, Any]()
             if criterion is None and "validation_step" in self._methods:
                 result = self._call_with_batch("validation_step", batch)
-                outputs, losses = _outputs_in(result), _validation_loss(result, self._logged)
+                outputs, losses = steps.outputs_in(result), steps.validation_loss(result, self._logged)
             elif criterion is not None or self._users_step is None:
                 outputs, losses = super().train_step(batch, criterion)
             if not losses:
-                outputs, losses = _outputs_in(result), self._training_loss(batch)
+                outputs, losses = steps.outputs_in(result), self._training_loss(batch)
             self._call_with_batch("on_validation_batch_end", result, batch)
             return outputs, losses
         finally:
@@ -344,7 +343,7 @@ class LightningModel(Recipe, Conventions):
             return {"loss": math.nan}
         undo, totals, self._pass_totals = self.mark(), self._pass_totals, {}
         try:
-            return _losses_in(self._call_with_batch("training_step", batch), is_needed=True)
+            return steps.losses_in(self._call_with_batch("training_step", batch), is_needed=True)
         finally:
             undo()
             self._pass_totals = totals
@@ -408,44 +407,3 @@ class LightningModel(Recipe, Conventions):
 
 def _listed(optimizer: Any) -> list[Any]:
     return optimizer if isinstance(optimizer, list) else [] if optimizer is None else [optimizer]
-
-
-def _most_arguments(method: Any) -> float:
-    return _count_arguments(getattr(method, "__func__", method)) - hasattr(method, "__func__")
-
-
-@functools.lru_cache(maxsize=64)
-def _count_arguments(function: Any) -> float:
-    parameters = inspect.signature(function).parameters.values()
-    return sum(
-        math.inf if one.kind is one.VAR_POSITIONAL else one.kind <= one.POSITIONAL_OR_KEYWORD for one in parameters
-    )
-
-
-def _outputs_in(result: Any) -> Any:
-    found = (result[key] for key in ("logits", "outputs", "preds") if isinstance(result, Mapping) and key in result)
-    return next(found, None)
-
-
-def _losses_in(result: Any, *, is_needed: bool) -> dict[str, Any]:
-    """None skips the batch."""
-    loss = result.get("loss") if isinstance(result, Mapping) else result
-    if isinstance(loss, torch.Tensor):
-        return {"loss": loss}
-    if result is not None and is_needed:
-        raise ConfigError(f"training_step returned {sketch(result)}; expected a loss, a dict with 'loss', or None.")
-    return {}
-
-
-def _validation_loss(result: Any, logged: Mapping[str, Any]) -> dict[str, Any]:
-    """The value with "loss" in the shortest name, of those that are returned or logged; else a returned number."""
-    named = {**logged, **(result if isinstance(result, Mapping) else {})}
-    numbers = {name: v for name, v in named.items() if isinstance(v, float) or (torch.is_tensor(v) and not v.dim())}
-    is_number = torch.is_tensor(result) and not result.dim()
-    names = sorted(
-        (name for name in numbers if "loss" in name.lower()), key=lambda name: (numbers[name] is not result, len(name))
-    )
-    if names:
-        return {"loss": numbers[names[0]]}
-    is_a_score = any(value is result and "acc" in name.lower() for name, value in logged.items())
-    return {"loss": result} if is_number and not is_a_score else {}

@@ -150,6 +150,27 @@ trainer.start(10**6)""",
     lab.wait_for_output("edits [{'lr': 1e-07}, {'lr': 0.0003}]")
 
 
+def test_a_click_on_a_spikes_sign_selects_it_beside_an_evaluation_and_its_row_can_be_excluded(show):
+    lab = show("""
+x = data(2400)[0]
+y = x.clone()
+y[803] = 500
+options = {"loss": nn.MSELoss(), "shuffle": False, "run_eval_steps": 102, "display": "auto", "optimizer": "sgd"}
+model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+trainer = make(model, (x, y), (x[:8], y[:8]), lr={"0": 0.01, "1": 0.02}, **options)
+trainer.step(104); trainer.dashboard()""")
+    box = lab.part("spike").bounding_box()
+    lab.page.mouse.click(box["x"] + box["width"] / 2 + 3, box["y"] + box["height"] / 2)
+    lab.wait_for("101", "timeline-value")
+    lab.click("inspect")
+    lab.click("exclude")
+    lab.wait_for(re.compile(r"step 100\b"))
+    lab.part("chart").get_by_text("exclude: 1 row").wait_for()
+    lab.type_into("lr", 0.005)
+    lab.wait_for("0.005", "lr-value")
+    assert lab.page.locator(".nbtrain-lr-value").all_inner_texts() == ["0.01", "0.005"]
+
+
 def test_a_click_on_a_spike_and_two_more_mend_it(show):
     lab = show("""
 x = data(400)[0]

@@ -110,8 +110,8 @@ class BestModel:
         self._is_lost = not (is_replayed or self._take_from(self._other_files(), line))
         if self._is_lost:
             self.notices.once(
-                f"The best model so far, of step {step}, is in no file that is left, so the run's folder has none "
-                f"until a model beats {self.loop.progress.best:.4g}. To keep the present one, call save()."
+                f"The best model so far, of step {step}, is in no file any more. The next one is written when a score "
+                f"beats {self.loop.progress.best:.4g}; to keep the present model now, call save()."
             )
 
     def _other_files(self) -> Iterator[Path]:

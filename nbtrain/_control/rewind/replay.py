@@ -76,7 +76,7 @@ class Replay:
             if not self.drift and not drift <= self._rounding:
                 rates = self._line.history["lr"]
                 rate = rates[step - self._line.history.steps("lr")[0]]
-                cause = "a weight, the data or the code has changed unseen, or draws from a generator of its own"
+                cause = "a weight, the data or the code has changed since, or your code has its own random generator"
                 cause = cause if rate == last.lr else f"its rate was {rate:.3g} and is now {last.lr:.3g}"
                 self.fail(f"it was {then:.6g} and is now {now:.6g}, so {cause}" if rate == last.lr else cause)
                 return

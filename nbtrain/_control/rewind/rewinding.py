@@ -86,7 +86,7 @@ class Rewinder:
         if replay.difference:
             self.notices.say(
                 f"The replay did not reproduce the loss of step {replay.checked + 1}: {replay.difference}. The run is "
-                f"at step {step} instead, as it truly was."
+                f"at step {step} instead, which needed no replay."
             )
         elif replay.drift:
             self.notices.say(

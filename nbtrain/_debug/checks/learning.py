@@ -54,8 +54,8 @@ def signal(lab: Lab) -> list[Finding]:
         raise CannotCheck("the loss is still falling")
     text = (
         f"After {progress.step:,} steps the {'evaluation' if is_held_out else 'training'} loss is {true:.3g}, and with "
-        f"the targets shuffled it is {shuffled.mean():.3g}, so the input is of no help. Check that inputs and targets "
-        "are in the same order, that the input reaches the output, and the rate."
+        f"the targets shuffled it is {shuffled.mean():.3g}, so the model has learnt nothing from the input. Check that "
+        "inputs and targets are in the same order and that the input reaches the output; then try another rate."
     )
     return [Finding("no_signal", text)]
 

@@ -42,8 +42,8 @@ def labels(lab: Lab) -> list[Finding]:
         text = f"All {count:,} targets that were read are the same ({firsts[0][0]:g}), so there is nothing to learn."
         return [Finding("bad_labels", f"{text} Check how they are read and converted; .long() cuts fractions off.")]
     if len(kinds) > 1 and len(firsts) >= 0.7 * len(targets) and lab.train[0].size >= 8 and _is_balanced(firsts):
-        text = f"In {len(firsts)} of {len(targets)} batches all samples have the same label, so each undoes the last."
-        return [Finding("bad_labels", f"{text} Shuffle the training data.")]
+        text = f"In {len(firsts)} of {len(targets)} batches all samples have the same label."
+        return [Finding("bad_labels", f"{text} Each step then undoes the one before, so shuffle the training data.")]
     return []
 
 

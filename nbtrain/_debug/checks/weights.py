@@ -32,8 +32,10 @@ def _converted_parameters(lab: Lab) -> list[Finding]:
             leaf = getattr(sources[0][0], "variable", None) if len(sources) == 1 else None
             if isinstance(leaf, nn.Parameter) and leaf not in own:
                 names.append(f"{path}.{name}".lstrip("."))
-    text = f"{some(names, 4)} came of an nn.Parameter but is an ordinary tensor, so it is neither trained nor saved."
-    return [Finding("unregistered", f"{text} Convert the values first, and wrap them last.", names)] * bool(names)
+    text = f"{some(names, 4)} was computed from an nn.Parameter and is not one, so it is not trained or saved."
+    return [Finding("unregistered", f"{text} Call .to() or .float() first, and nn.Parameter last.", names)] * bool(
+        names
+    )
 
 
 def unregistered(lab: Lab) -> list[Finding]:

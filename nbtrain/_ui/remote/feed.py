@@ -65,7 +65,7 @@ class Feed(View):
         now = time.monotonic()
         if now >= self.own.due:
             self.own.poll()
-        if now >= self._due and self.link.is_at_boundary:
+        if now >= self._due:
             self._attend()
         self._follow_dues()
 
@@ -133,7 +133,7 @@ class Feed(View):
                 f"{shown(broadcast.station.folder / LIVE)} could not be written ({broadcast.failure.strerror}), so an "
                 "attached panel may be out of date. Training goes on."
             )
-        if time.monotonic() >= self._pictures_due:
+        if time.monotonic() >= self._pictures_due and self.link.is_at_boundary:
             self._draw(broadcast, exactly=False)
 
     def _draw(self, broadcast: Broadcast, *, exactly: bool) -> None:
