@@ -38,7 +38,7 @@ def checked(values: Mapping[str, Any], builder: Builder) -> dict[str, Any]:
         )
         if parts.data.edits.excluded and is_other and "exclude" not in values:
             raise ConfigError(
-                "Some rows are excluded, but the new data has another length, so their numbers may now mean other samples. "
+                "Rows are excluded, but the new data has another length, so their numbers may now mean other samples. "
                 "Pass exclude= in the same call: [] for none."
             )
     edited(result, builder)
@@ -94,6 +94,11 @@ def _checked_rows(given: Any) -> list[int]:
     rows = [row.item() if getattr(row, "shape", None) == () else row for row in listed]
     for row in rows:
         if isinstance(row, bool) or not isinstance(row, numbers.Integral):
-            remedy = " For samples, give [sample.index for sample in ...]." * hasattr(row, "loss")
+            remedy = " Give [sample.index for sample in ...], for samples of the training data: worst(k, train)."
+            remedy = (
+                remedy
+                if hasattr(row, "loss")
+                else " For a mask, give mask.nonzero().flatten()." * isinstance(row, bool)
+            )
             raise ConfigError(f"exclude takes row numbers; got {row!r}.{remedy}")
     return sorted(set(map(int, rows)))

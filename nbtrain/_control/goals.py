@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
 from nbtrain._build.parts import Parts
@@ -9,6 +10,7 @@ from nbtrain._control.activity import Call
 from nbtrain._errors import ConfigError
 from nbtrain._loop.loop import Loop
 from nbtrain._loop.progress import Progress, Unit
+from nbtrain._nested import sketch
 from nbtrain._notices import Notices
 from nbtrain.recipes._cyclical import planned_steps
 
@@ -35,10 +37,14 @@ def fit_call(
     if epochs is not None and steps is not None:
         raise ConfigError("Give epochs or steps, not both.")
     progress = loop.progress
+    if isinstance(epochs, Iterable) and not hasattr(epochs, "item") and not isinstance(epochs, str):
+        raise ConfigError(f"fit takes a number of epochs; got {sketch(epochs)}. Give the data to Trainer(model, data).")
     if steps is not None:
         loop.set_goal(("steps", progress.step + count("steps", steps)), is_open=True)
     elif epochs is not None:
         loop.set_goal(("epochs", progress.epoch + count("epochs", epochs)), is_open=True)
+        if epochs == 1 and progress.phase == "closing":  # as in a best model's file
+            notices.say("This call only closes an epoch whose steps are all made. Call fit(1) again for another.")
     elif not progress.goal_open:
         loop.set_goal(None, is_open=False)
     unit, until = progress.goal or ("epochs", parts.settings.epochs)

@@ -140,6 +140,8 @@ class Loader:
             loop.set_goal(loop.progress.goal, is_open=False)
         if missing := [name for name in own["parts"] if name not in parts.stateful]:
             notes.append(f"The saved state of {some(missing)} is unused, since this trainer has no such part.")
+            if any(name.startswith("EMA") for name in missing):
+                notes.append("So the model has the averaged weights. To go on from the trained ones, add EMA again.")
         notes += [loop.follow_batch_size(parts.data.train), *_layout_notes(parts, own["layout"])]
         if parts.data.is_missing:
             notes.append(str(editing_data.missing_data(builder)))

@@ -39,7 +39,10 @@ class Comparison:
 
     @property
     def best(self) -> Path:
-        """The folder of the run with the best score, for `trainer.load`; for a branch or a checkpoint, its file."""
+        """The folder of the run with the best score; for a branch or a checkpoint, its file.
+
+        `trainer.load` opens that run at its last step. `trainer.rewind("best")` then gives the weights that won.
+        """
         if len(targets := {(one.summary.target, one.summary.sign) for one in self._entries.values()}) > 1:
             raise ConfigError(
                 f"These runs have different targets ({some(sorted(n for n, _ in targets))}), so none is the best."
@@ -101,6 +104,7 @@ def compare(*runs: Any) -> Comparison:
         >>> compare(trainer, *trainer.branches)
         >>> compare({"adam": first, "sgd": second})
         >>> trainer.load(compare("runs").best)
+        >>> trainer.rewind("best")
     """
     if len(runs) == 1 and isinstance(runs[0], list | tuple):
         runs = tuple(runs[0])

@@ -10,6 +10,8 @@ from nbtrain._errors import CheckpointError, ConfigError, shown
 from nbtrain.io._finding import model_files
 from nbtrain.io._ledger import MODEL_FILE, run_folder_of
 
+_TOO_EARLY = "A fit can be attached to once it has run for a few seconds, unless save_checkpoints is off."
+
 
 def run_to_attach(path: object) -> Watcher:
     if not isinstance(path, str | os.PathLike):
@@ -20,7 +22,8 @@ def run_to_attach(path: object) -> Watcher:
             folder = run_folder_of(folder)
         children = list(folder.iterdir())
     except OSError as error:
-        raise CheckpointError(f"Cannot attach to {shown(folder)}: {error.strerror}.") from error
+        hint = f" {_TOO_EARLY}" if isinstance(error, FileNotFoundError) else ""
+        raise CheckpointError(f"Cannot attach to {shown(folder)}: {error.strerror}.{hint}") from error
     if _is_a_run(folder):
         return Watcher(folder)
     runs = []
@@ -30,10 +33,7 @@ def run_to_attach(path: object) -> Watcher:
     if not runs and (folder / "config.json").is_file():  # its first checkpoint is being written
         return Watcher(folder)
     if not runs:
-        raise CheckpointError(
-            f"There is no run in {shown(folder)}. A fit can be attached to once it has run for a few seconds, unless "
-            "save_checkpoints is off."
-        )
+        raise CheckpointError(f"There is no run in {shown(folder)}. {_TOO_EARLY}")
     going_on = [run for run in runs if run.is_listening]
     chosen = max(going_on, key=_began_at) if going_on else max(runs, key=lambda run: run.sight.time)
     if len(runs) > 1:

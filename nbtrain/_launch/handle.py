@@ -5,7 +5,7 @@ import json
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nbtrain import _errors
 from nbtrain._channel.files import LOG
@@ -56,7 +56,7 @@ class Handle:
         self._ask(Press("play"))
 
     def stop(self, reason: str = "") -> None:
-        """End the run after this step, and save, as `Trainer.stop` does."""
+        """End the running `fit` after this step, and save, as `Trainer.stop` does. A script goes on after that call."""
         self._ask(End("stopped", str(reason)), is_needed=False)
         session = self._watcher.sight.session
         self._until(lambda: self._watcher.sight.session != session or not self._watcher.is_listening)
@@ -78,7 +78,7 @@ class Handle:
         self._ask(Edit(plain))
 
     def wait(self) -> RunResult:
-        """Show the run until it ends, and return its result. An interrupt ends only the waiting.
+        """Show the run until its `fit` ends, and return its result. An interrupt ends only the waiting.
 
         It raises `NbtrainError` if the run has failed or died.
         """
@@ -94,7 +94,8 @@ class Handle:
             return watcher.sight.result
         if watcher.status == "died":
             raise NbtrainError(f"{self._cause()}{watcher.obituary()}")
-        raise NbtrainError(f"The run failed. {self._cause() or f'{watcher.sight.readout.reason} '}{watcher.way_on()}")
+        cause = self._cause() or watcher.sight.readout.reason
+        raise NbtrainError(f"The run failed. {cause.rstrip('. ')}. {watcher.way_on()}")
 
     def _cause(self) -> str:
         """The log of a detached run ends with what befell its first rank to fail."""
@@ -106,10 +107,10 @@ class Handle:
         return ""
 
     def _ask(self, command: Command, *, is_needed: bool = True) -> dict[str, str]:
-        """`is_needed`: it is an error if the run has ended."""
+        """`is_needed`: it is an error if the run has come to an orderly end. It always is if it has failed or died."""
         watcher = self._watcher
         self._until(lambda: watcher.is_listening or watcher.status != "running")
-        if not (is_needed or watcher.is_listening):
+        if not (is_needed or watcher.is_listening or watcher.status in ("died", "failed")):
             return {}
         self._refuse_own_run()
         message = watcher.send(command)
@@ -138,8 +139,16 @@ class Handle:
                 return
             time.sleep(_POLL_SECONDS)
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            raise AttributeError(
+                f"A run in another process has no {name!r} here. For its model and all else, build the trainer and "
+                "call its load(run.output_path)."
+            )
+
     def __repr__(self) -> str:
-        return f"Run({shown(self.output_path)!r}, {self.status}, step={self._watcher.sight.readout.step})"
+        return f"Handle({shown(self.output_path)!r}, {self.status}, step={self._watcher.sight.readout.step})"
 
     def _ipython_display_(self) -> None:
         self._watcher.look()

@@ -94,6 +94,8 @@ class _Launch:
             has_ended = self._pause()
             if (watcher := self._look()) is not None:
                 self._is_let_go = True
+                if (self._folder / "saves nothing").exists():
+                    print("save_checkpoints is off, so this run's weights are lost when it ends, unless you save() it.")
                 return Handle(watcher)
             if has_ended:
                 self._print()

@@ -56,6 +56,8 @@ def main(folder: Path) -> None:
 def _open_channel(trainer: Trainer, folder: Path, *, is_detached: bool) -> None:
     feed = trainer._feed
     feed.opened = lambda where, session: replace(folder / "channel", json.dumps([str(where), session]).encode())
+    if not trainer.config.save_checkpoints:
+        (folder / "saves nothing").touch()
     feed.spare_folder = trainer.output_path if is_detached else folder
     if not is_detached or trainer.config.display == "dashboard":  # a log has a progress bar, and no panel
         feed.own = View()

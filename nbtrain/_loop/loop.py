@@ -315,6 +315,7 @@ class Loop:
             return False
         progress.best, progress.best_step = score, progress.step
         progress.best_settings = {name: self._builder.parts.settings[name] for name in OF_THE_LINE}
+        progress.best_settings["batch_size"] = progress.batch_size or progress.best_settings["batch_size"]
         return True
 
     def take_new_best(self) -> bool:

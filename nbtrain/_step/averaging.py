@@ -40,7 +40,10 @@ class Exchange:
             self._overlap = Overlap(parameters)
 
     def last_backward(self, loss: torch.Tensor, total: float, unit: float, *, may_scale_loss: bool) -> bool:
-        """Make a step's last backward pass under DDP, if all ranks can. `total`: the weight of this rank's batches."""
+        """Make a step's last backward pass under DDP, if all ranks can. `total`: the weight of this rank's batches.
+
+        `may_scale_loss`: no earlier batch has left gradients, and fp16 cannot lose small ones.
+        """
         overlap = self._overlap
         if overlap is None or not self._may_overlap:
             return False

@@ -39,9 +39,9 @@ class IdleParameters:
             self._patterns.add(tuple(p.grad is None for group in self._groups for p in group.parameters))
 
     def end_epoch(self, model: nn.Module) -> None:
-        # One that has changed is updated by the forward pass. An optimizer may sit out an epoch on purpose.
+        # One that has changed is updated by the forward pass. One of several optimizers may sit out on purpose.
         idle = {p for p, version in self.parameters.items() if p.requires_grad and p._version == version}
-        for group in self._groups if idle else ():
+        for group in self._groups if idle and len(self._groups) > 1 else ():
             if idle.issuperset(p for p in group.parameters if p.requires_grad):
                 idle.difference_update(group.parameters)
         if idle and self._steps:

@@ -28,6 +28,10 @@ class EmptyBatch(Exception):
     """A batch of weight 0 has been put through backward, where its loss of NaN may have spoilt the gradients."""
 
 
+class GraphFreed(NbtrainError, RuntimeError):
+    """torch raises a RuntimeError for this."""
+
+
 class _Batches:
     """The batches of a step, ready for the model. An accelerator holds one at a time, as accumulation is meant for."""
 
@@ -158,8 +162,19 @@ class Update:
             loss = scaler.scale(loss)
         for group in groups:
             self._totals[group] = self._totals[group] + weight if group in self._totals else weight
+        try:
+            self._propagate(loss, inputs, groups, keep_graph=keep_graph, is_last=is_last)
+        except RuntimeError as error:
+            if "backward through the graph a second time" not in str(error):
+                raise
+            raise GraphFreed(
+                "The loss's graph has already been through a backward pass. nbtrain calls backward itself, so remove "
+                "any call of yours. If the model keeps a tensor from one step for the next, detach() it."
+            ) from error
+
+    def _propagate(self, loss: Any, inputs: Any, groups: Sequence[Group], *, keep_graph: bool, is_last: bool) -> None:
         if is_last and self.exchange is not None:
-            is_plain = len(self._batches.sizes) == 1 and scaler is None  # no earlier gradients, and no fp16
+            is_plain = len(self._batches.sizes) == 1 and self._objective.precision.scaler is None
             if self.exchange.last_backward(loss, self._totals[groups[0]], self._unit, may_scale_loss=is_plain):
                 return
         backward(loss, inputs, keep_graph=keep_graph)

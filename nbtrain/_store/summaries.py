@@ -50,6 +50,8 @@ def summarised(own: Mapping[str, Any], history: History) -> Summary:
     settings = {
         name: value for name, value in own["settings"].items() if name != "hparams" or not isinstance(value, dict)
     }
+    if progress.get("batch_size"):  # a DataLoader has its own
+        settings["batch_size"] = progress["batch_size"]
     hparams = {} if "hparams" in settings else own["settings"].get("hparams", {})
     of_optimizer = _of_optimizers(own["groups"]) if own.get("has_own_optimizer", _seems_own(own)) else {}
     hparams = {

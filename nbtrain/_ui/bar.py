@@ -17,6 +17,7 @@ class Bar:
     def __init__(self, readout: Readout, *, stays: bool, delay: float = 0) -> None:
         self.seconds = 0.1 if sys.stderr.isatty() or delay else 10.0  # a log file wants few lines
         self._first = readout.step
+        self._shown: object = None
         self._bar = _Tqdm(
             total=self._total(readout),
             unit="step",
@@ -28,7 +29,10 @@ class Bar:
         )
 
     def refresh(self, readout: Readout) -> None:
-        self._first = min(self._first, readout.step)
+        self._first, shown = min(self._first, readout.step), (readout.step, readout.epoch, readout.state)
+        if shown == self._shown and readout.state == "paused":  # or a held run would fill its log
+            return
+        self._shown = shown
         newest = {key: readout.history[key][-1] for key in readout.history if key == "train/loss" or key[:5] == "eval/"}
         self._bar.total = self._total(readout) or self._bar.total
         self._bar.set_description(

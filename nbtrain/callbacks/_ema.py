@@ -19,6 +19,7 @@ class EMA(Callback):
 
     After each step, `average = decay * average + (1 - decay) * weights`. Buffers and weights that have never trained
     are not averaged. Checkpoints hold the average as their "model", and the training weights beside it.
+    The average lags by about `1 / (1 - decay)` steps, so a short run needs a lower decay, such as 0.9 or 0.99.
 
     Examples:
         >>> ema = EMA(0.999)

@@ -151,7 +151,7 @@ def test_the_stop_button_interrupts_the_fit(running):
 
 def test_a_failed_run_says_why(running):
     _, run, _ = running(callbacks=[at_step(80, lambda _: {}["the cause"])])
-    with pytest.raises(NbtrainError, match="The run failed. KeyError: 'the cause' To go on"):
+    with pytest.raises(NbtrainError, match="The run failed. KeyError: 'the cause'. To go on"):
         run.wait()
     assert run.status == "failed"
 

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -195,3 +196,16 @@ def test_after_a_stop_a_launch_says_how_to_get_the_model():
 
     with pytest.raises(TrainingInterrupted, match=r"To get the model: trainer = build\(\); trainer.load\('runs/"):
         launch(build, 1)
+
+
+def test_a_paused_run_does_not_fill_its_log_and_one_that_saves_nothing_says_so(capsys):
+    run = launch(lambda: make(display="auto", save_checkpoints=False), 1, 10**6, detach=True)
+    try:
+        run.pause()
+        run.save()
+        size = (run.output_path / "output.log").stat().st_size
+        time.sleep(1)
+        assert (run.output_path / "output.log").stat().st_size == size
+    finally:
+        run.stop()
+    assert "weights are lost when it ends" in capsys.readouterr().out

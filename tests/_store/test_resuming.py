@@ -107,3 +107,13 @@ def test_later_files_move_aside_without_automatic_checkpoints_too():
     trainer.save()
     (aside,) = trainer.output_path.glob("after-step-0-*")
     assert names_in(aside) == ["checkpoint_2.pth.tar"]
+
+
+def test_a_fit_that_only_closes_the_best_models_epoch_says_so(capsys):
+    first, again = make(), make()
+    first.fit(2)
+    again.load(first.output_path / "best_model.pth.tar")
+    before = again.total_steps_done
+    again.fit(1), again.fit(1)
+    assert capsys.readouterr().out.count("Call fit(1) again") == 1
+    assert_same_run(again, straight(before + 5))

@@ -1,6 +1,8 @@
 """What the panel says and offers while steps are slow, when they fail, and beside other trainers."""
 
+import asyncio
 import re
+import time
 from unittest import mock
 
 from nbtrain._ui.panel.status import Pace
@@ -236,3 +238,16 @@ def test_a_preview_may_be_text(kernel):
     kernel.run("trainer.fit(2)")
     kernel.wait_for_text("a &lt;b&gt; text\n\n2", "words")
     assert "image/png" in kernel.outputs(cell)[1]
+
+
+def test_a_background_runs_steps_count_the_hooks_between_its_slices():
+    seconds = []
+    trainer = make(callbacks={"on_train_step_end": lambda t: (seconds.append(t.last.seconds), time.sleep(0.03))})
+
+    async def train():
+        trainer.start(steps=4)
+        while trainer.status == "running":
+            await asyncio.sleep(0.01)
+
+    asyncio.run(train())
+    assert min(seconds[1:]) >= 0.03

@@ -316,3 +316,18 @@ def test_what_is_wrong_with_a_function_is_named(capsys):
     ]:
         with pytest.raises(ConfigError, match=message):
             make(**options).step()
+
+
+def test_slips_in_porting_a_loop_are_named(capsys):
+    def body(model, batch):
+        loss = nn.functional.cross_entropy(model(batch[0]), batch[1])
+        loss.backward()
+        return loss
+
+    with pytest.raises(RuntimeError, match="nbtrain calls backward itself"):
+        make(recipe=body, loss=None).step()
+    with pytest.raises(ConfigError, match="Give the data to Trainer"):
+        make().fit(data())
+    stale = nn.Linear(4, 3)
+    make(recipe=lambda _, batch: nn.functional.cross_entropy(stale(batch[0]), batch[1]), loss=None).fit(1)
+    assert "got no gradient in a whole epoch" in capsys.readouterr().out
