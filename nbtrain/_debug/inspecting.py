@@ -180,7 +180,7 @@ def _difference(history: History, step: int, loss: float) -> str:
     then = history["train/loss"][-1]
     if math.isclose(loss, then, rel_tol=0.02, abs_tol=1e-4) or (math.isnan(loss) and math.isnan(then)):
         return ""
-    return f"Its loss was {then:.4g} in training. The data or the code has changed, or has its own random generator."
+    return f"Its loss was {then:.4g} in training. The data or code has changed since, or has a random generator."
 
 
 def _raised(error: Exception, recording: Recording, samples: list[Sample]) -> tuple[str, list[Finding]]:
