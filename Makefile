@@ -2,19 +2,25 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
+COMPILE := $(BIN)/python -m compileall -q nbtrain  # the tests start many processes, which may not write bytecode
 
-.PHONY: lab test test-slow test-gpu check docs bench notebooks screenshot
+.PHONY: lab test test-slow test-thorough test-gpu check docs bench notebooks screenshot
 
 lab: .venv/.lab
 	$(BIN)/jupyter lab --allow-root --LabApp.default_url=/lab/tree/notebooks/01_quickstart.ipynb $(LAB_FLAGS)
 
 test: .venv/.test
+	$(COMPILE)
 	$(PYTEST) -m "not slow"
-	OMP_NUM_THREADS=1 $(BIN)/python -m nbtrain.testing -n 2 --dist loadscope notebooks/*.ipynb
 
-SIDES := colab coqui-fork coqui-original coqui-tts ipykernel6 marimo models pretrained tools
+SIDES := colab coqui-fork coqui-original coqui-tts marimo models pretrained tools
 test-slow: .venv/.test .venv/.browser $(SIDES:%=.side/%/.ready)
-	$(PYTEST) -m slow -rs
+	$(COMPILE)
+	OMP_NUM_THREADS=1 $(BIN)/python -m nbtrain.testing -n 2 --dist loadscope notebooks/*.ipynb
+	$(PYTEST) -m "slow and not thorough" -rs --dist worksteal
+
+test-thorough: .venv/.test .side/colab/.ready .side/ipykernel6/.ready
+	$(PYTEST) -m thorough -rs
 
 # The accelerator tests on a real one. It needs a build of torch that has one: make test-gpu GPU_PYTHON=python3
 GPU_PYTHON ?= $(BIN)/python

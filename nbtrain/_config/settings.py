@@ -77,9 +77,9 @@ class Settings(coqpit.Coqpit):
     def __getitem__(self, name: str) -> Any:
         return self._extra[name] if name in self._extra else super().__getitem__(name)
 
-    def has(self, name: str) -> bool:
+    def has(self, arg: str) -> bool:
         """Whether this is a field or a kept key."""
-        return name in self._extra or super().has(name)
+        return arg in self._extra or super().has(arg)
 
     def copy(self: S) -> S:
         """An independent copy."""

@@ -212,12 +212,18 @@ def python_in(path):
     return blocks_in(path)
 
 
+LONG_ON_THE_STAND_IN = ("01_", "07_", "09_")
 WRITTEN = [*PAGES, *sorted(ROOT.glob("notebooks/*.ipynb"))]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "path", [p for p in WRITTEN if python_in(p) and not needs_processes("".join(python_in(p)))], ids=lambda p: p.name
+    "path",
+    [
+        pytest.param(path, id=path.name, marks=[pytest.mark.thorough] * path.name.startswith(LONG_ON_THE_STAND_IN))
+        for path in WRITTEN
+        if python_in(path) and not needs_processes("".join(python_in(path)))
+    ],
 )
 def test_the_tutorials_and_the_manual_run_on_the_device(device, path):
     import matplotlib.pyplot as plt
@@ -228,7 +234,7 @@ def test_the_tutorials_and_the_manual_run_on_the_device(device, path):
     trainers = [value for value in names.values() if isinstance(value, nbtrain.Trainer)]
     assert trainers and {trainer.device for trainer in trainers} == {device}
     for trainer in trainers:
-        for draw, _ in Previews(trainer._display.link).outdated(trainer._display.read()).values():
+        for draw, _ in Previews(trainer._display.link).outdated(trainer._display.read(), exactly=True).values():
             draw()
     plt.close("all")
 

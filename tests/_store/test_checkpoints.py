@@ -176,7 +176,9 @@ def heavy(**options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("tenth", range(10))
+@pytest.mark.parametrize(
+    "tenth", [pytest.param(n, marks=[pytest.mark.thorough] * (n not in (0, 9))) for n in range(10)]
+)
 def test_a_kill_in_the_middle_of_a_100_mb_write(tenth):
     assert subprocess.run([sys.executable, "-c", WRITER, str(tenth * 10**7 + 5000)], env=environment()).returncode == -9
     (folder,) = Path("runs").iterdir()

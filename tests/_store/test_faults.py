@@ -164,7 +164,14 @@ FAULTS = {"Ctrl-C": lambda: signal.raise_signal(signal.SIGINT), "raised": raised
 
 @pytest.mark.slow
 @pytest.mark.parametrize("prepare", CALLS)
-@pytest.mark.parametrize(("fault", "lasts"), [("Ctrl-C", False), ("raised", False), ("full", False), ("full", True)])
+@pytest.mark.parametrize(
+    ("fault", "lasts"),
+    [
+        ("Ctrl-C", False),
+        *(pytest.param(*case, marks=pytest.mark.thorough) for case in [("raised", False), ("full", False)]),
+        ("full", True),
+    ],
+)
 def test_a_fault_leaves_the_run_as_before_the_call_or_after_it(prepare, fault, lasts):
     reference, call = prepare()
     before = identity(reference)

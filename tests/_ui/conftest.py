@@ -1,4 +1,4 @@
-"""Real kernels of ipykernel 7 and 6, and on Colab's versions."""
+"""Real kernels: ipykernel 7, Colab's early version of 6, and the last of 6."""
 
 import sys
 
@@ -26,7 +26,11 @@ def gate(name):
 
 @pytest.fixture(
     scope="module",
-    params=["installed", *(pytest.param(side, marks=pytest.mark.slow) for side in ("ipykernel6", "colab"))],
+    params=[
+        "installed",
+        pytest.param("colab", marks=pytest.mark.slow),
+        pytest.param("ipykernel6", marks=[pytest.mark.slow, pytest.mark.thorough]),
+    ],
 )
 def started(request, tmp_path_factory):
     python = sys.executable if request.param == "installed" else side_python(request.param)

@@ -191,6 +191,7 @@ with mock.patch("time.monotonic", lambda: clock[0]):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_100_000_steps_send_few_messages_and_save_a_small_output(kernel):
     began = time.monotonic()
     cell = kernel.send(

@@ -233,7 +233,7 @@ class Splits(lightning.LightningDataModule):
         return DataLoader(self.train, self.hparams.size)
 
     def val_dataloader(self):
-        return DataLoader(self.valid, 8)
+        return DataLoader(self.valid, batch_size=8)
 
     def predict_dataloader(self):
         return self.val_dataloader()
