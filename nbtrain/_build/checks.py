@@ -3,8 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from torch.utils.data import DataLoader
-
 from nbtrain._build.arguments import Arguments
 from nbtrain._build.parts import Parts
 from nbtrain._compat import coqui
@@ -75,12 +73,6 @@ def report_unused_settings(parts: Parts, given: Arguments, asked: set[str], noti
     train = parts.data.train
     if parts.settings.drop_last and "drop_last" in asked and getattr(given.train_data, "drop_last", None) is False:
         notices.say("drop_last is not used, since your DataLoader makes the batches. Give it drop_last=True.")
-    if "batch_size" in asked and isinstance(given.train_data, DataLoader) and train and not parts.data.edits.label:
-        size, own_size = parts.settings.batch_size, train.batch_size
-        if own_size and own_size != size:
-            notices.say(
-                f"batch_size={size} is not used, since your DataLoader has {own_size}. Use set(batch_size=...)."
-            )
     if "batch_size" in asked and isinstance(given.train_data, list) and train and not train.batch_size:
         notices.say(
             "batch_size is not used: the items of a list are taken for batches. If they are samples, pass "

@@ -73,9 +73,8 @@ def test_there_is_no_best_among_different_targets():
         compare(*trainers).best  # noqa: B018
 
 
-def test_a_loaders_own_batch_size_is_shown_and_a_setting_that_it_overrules_is_named(capsys):
+def test_a_loaders_own_batch_size_is_shown():
     for size in (4, 16):
         make(train=torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*data()), size)).fit(1)
-    assert "batch_size=8 is not used, since your DataLoader has 16" in capsys.readouterr().out
     table = compare("runs").table
     assert {row["batch_size"] for row in table} == {4, 16} and not any(row.get("later edits") for row in table)

@@ -225,8 +225,11 @@ WRITTEN = [*PAGES, *sorted(ROOT.glob("notebooks/*.ipynb"))]
         if python_in(path) and not needs_processes("".join(python_in(path)))
     ],
 )
-def test_the_tutorials_and_the_manual_run_on_the_device(device, path):
+def test_the_tutorials_and_the_manual_run_on_the_device(device, path, monkeypatch):
     import matplotlib.pyplot as plt
+
+    if path.name == "loop.md":  # its optimizer is made on the CPU. A move to CUDA keeps the parameter objects.
+        monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
 
     names = {"__name__": "__main__"}
     for code in python_in(path):
