@@ -94,6 +94,7 @@ def ends_of_lines(trainer):
 
 
 @pytest.mark.parametrize("prepare", CALLS)
+@pytest.mark.slow
 def test_a_kill_leaves_the_folder_as_before_the_call_or_after_it(prepare):
     """A killed process leaves the files as they are at that moment, so each moment's are copied."""
     trainer, call = prepare()

@@ -131,6 +131,7 @@ def test_an_idle_panel_steps_and_two_panels_agree(kernel):
 
 
 @pytest.mark.parametrize(("call", "callbacks"), [("fit(1)", ()), ("fit(9)", "PauseAt(7)"), ("start(FOREVER)", ())])
+@pytest.mark.slow
 def test_running_the_cell_20_times_piles_nothing_up(kernel, call, callbacks):
     kernel.run("models = weakref.WeakSet()")
     counts = []
@@ -177,6 +178,7 @@ assert trainer.history["train/loss"] == straight(15).history["train/loss"]""")
     assert "could not be drawn: ZeroDivisionError" in kernel.state("text")["value"]
 
 
+@pytest.mark.slow
 def test_the_curve_keeps_moving_in_an_epoch_of_60_seconds(kernel):
     kernel.run("""
 from unittest import mock

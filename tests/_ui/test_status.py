@@ -8,6 +8,8 @@ from unittest import mock
 from nbtrain._ui.panel.status import Pace
 from support import make
 
+pytestmark = pytest.mark.slow
+
 SLOW_EVALUATION = """
 class Net(nn.Linear):
     def forward(self, x):
