@@ -5,6 +5,8 @@ import re
 import time
 from unittest import mock
 
+import pytest
+
 from nbtrain._ui.panel.status import Pace
 from support import make
 
