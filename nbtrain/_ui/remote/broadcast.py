@@ -91,7 +91,8 @@ class Broadcast:
         if is_idle and self.station.is_displaced:
             self._is_open = False
             return
-        self._is_open &= self._link.trainer() is not None or not is_idle
+        if is_idle and self._link.trainer() is None:
+            self._is_open = False
         for name, message in self.station.messages() if self._is_open else ():
             self._take(name, message)
         if is_idle and self._link.has_clicks:
