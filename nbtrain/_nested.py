@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 TARGET_KEYS = ("labels", "label", "targets", "target", "y")
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _IMMUTABLE = frozenset({int, float, bool, str, type(None)})
 
 
@@ -130,7 +131,7 @@ def has_state(part: Any) -> bool:
 def unwrap(model: nn.Module) -> nn.Module:
     """The model inside any DataParallel, DistributedDataParallel and torch.compile wrappers."""
     while True:
-        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        if isinstance(model, _PARALLEL):
             model = model.module
         elif "_orig_mod" in model._modules:
             model = model.get_submodule("_orig_mod")

@@ -27,11 +27,16 @@ class Signals:
         if threading.current_thread() is threading.main_thread():  # no other thread may set a handler
             self._calls.append(self._install())
 
-    def __exit__(self, *exc_info: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
         if threading.current_thread() is threading.main_thread():
             self.abandonable = False
             for number, handler in self._calls.pop().items():
                 signal.signal(number, handler)
+            if self.count and not self._calls and not self._watched:  # it came after the call's last look
+                if self.take():
+                    signal.raise_signal(signal.SIGTERM)
+                elif kind is None:
+                    signal.raise_signal(signal.SIGINT)
 
     def watch(self) -> None:
         """Take the signals until `unwatch`, or take them again: an idle kernel resets SIGINT around every message."""

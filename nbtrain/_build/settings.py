@@ -112,12 +112,18 @@ def _differs(one: Any, other: Any) -> bool:
         return True
 
 
+class _InForce(TrainerConfig):
+    """These are read many times a step, so without Coqpit's check for a missing value. None is missing."""
+
+    __getattribute__ = object.__getattribute__
+
+
 def base_settings(
     config: TrainerConfig, earlier: TrainerConfig | None = None, changed: Collection[str] = ()
 ) -> TrainerConfig:
     """A copy of the fields that nbtrain itself reads. Given `earlier` ones, only those that have changed are new."""
     origins = {name: config if earlier is None or name in changed else earlier for name in _FIELDS}
-    return TrainerConfig(
+    return _InForce(
         **{name: copy.copy(vars(origin)[name]) for name, origin in origins.items() if name not in config._unread}
     )
 

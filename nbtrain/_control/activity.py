@@ -4,7 +4,7 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -86,8 +86,13 @@ class Activity:
         return self.thread not in (None, threading.get_ident())
 
     @contextlib.contextmanager
-    def working(self, call: Call | None, accelerators: Sequence[torch.device]) -> Iterator[None]:
-        """The surroundings of all work on a run: signals deferred, and the notebook's random state kept."""
+    def working(
+        self, call: Call | None, accelerators: Sequence[torch.device], on_leaving: Callable[[], None] | None = None
+    ) -> Iterator[None]:
+        """The surroundings of all work on a run: signals deferred, and the notebook's random state kept.
+
+        `on_leaving` is called if no other work surrounds this.
+        """
         outer = self.call, self.thread
         with signals, KeptRandomState(accelerators):
             self.call, self.thread = call or self.call, threading.get_ident()
@@ -96,6 +101,8 @@ class Activity:
             finally:
                 self.call, self.thread = outer
                 self.left_at = time.monotonic()
+                if on_leaving is not None and self.thread is None:
+                    on_leaving()
 
     def open(self, call: Call, progress: Progress) -> None:
         call.is_open, call.first_moves = True, progress.moves

@@ -284,9 +284,10 @@ class Controller:
                     self.requests.serve()
                 if is_outermost and signals.count:
                     raise KeyboardInterrupt
-            finally:
+            except BaseException:
                 if is_outermost and signals.take():
                     signals.pass_on_termination(by_default=True)
+                raise
 
     @contextlib.contextmanager
     def looking(self, name: str) -> Iterator[None]:

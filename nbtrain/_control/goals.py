@@ -17,7 +17,7 @@ from nbtrain.recipes._cyclical import planned_steps
 
 def count(name: str, value: Any) -> int:
     """An argument that counts steps, epochs or samples."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 0:
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)) or int(value) < 0:
         raise ConfigError(f"{name} must be a whole number, 0 or more; got {value!r}.")
     return int(value)
 

@@ -1,7 +1,6 @@
 """What waits for the end of a transition: edits, assignments that hooks have made, and saves."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 from nbtrain._build.builder import Builder
@@ -51,16 +50,9 @@ class Requests:
                 text = f"The parameter groups keep their proportions, so their rates are now {listed}."
                 self._notices.once(text, "rates set by a hook" if by_hook else "")
 
-    @contextlib.contextmanager
-    def working(self, call: Call | None) -> Iterator[None]:
+    def working(self, call: Call | None) -> contextlib.AbstractContextManager[None]:
         """As `Activity.working`. What changes after the outermost such block is the user's doing."""
-        is_outermost = self._activity.thread is None
-        try:
-            with self._activity.working(call, self._builder.parts.hardware.accelerators):
-                yield
-        finally:
-            if is_outermost:
-                self._by_hand.mark()
+        return self._activity.working(call, self._builder.parts.hardware.accelerators, self._by_hand.mark)
 
     def follow_cells(self, *, has_been_away: bool) -> None:
         """Follow what the user has changed. `has_been_away`: no work on the run has surrounded this."""
@@ -93,17 +85,21 @@ class Requests:
         loop.set_early_rates_again()
         if loop.take_new_best():
             self._saving.keep_best()
-        saves = self._due_saves()
+        if saves := self._due_saves():
+            self._save_each_path_once(saves)
+        return bool(requests or saves)
+
+    def _save_each_path_once(self, saves: list[Save]) -> None:
         for path in dict.fromkeys(save.path for save in saves):
             promised = next((save.promised for save in saves if save.path == path and save.promised), None)
             self._saving.save(Save(path, Save(path) in saves, promised))
-        return bool(requests or saves)
 
     def _due_saves(self) -> list[Save]:
         saves = [request.command for request in self._inbox.take_requests(Save)] if self._inbox else []
         has_stepped, self._step_before = self._step_before not in (None, self._loop.progress.step), None
         if has_stepped:
-            saves += [Save(keep=False)] * self._saving.count_step()
+            if self._saving.count_step():
+                saves.append(Save(keep=False))
             self._saving.write_overdue()
         call = self._activity.call
         is_interrupted = bool(saves and call and call.ending and call.ending.status == "interrupted")

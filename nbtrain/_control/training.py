@@ -1,12 +1,11 @@
 """Train for a call, blocking or in the background: the driver's script for that, and what surrounds it."""
 
-import contextlib
 import dataclasses
 import functools
 import math
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from nbtrain._build.builder import Builder
 from nbtrain._control.activity import Activity, Call
@@ -24,6 +23,7 @@ from nbtrain._signals import signals
 from nbtrain._store.snapshots import Snapshots
 
 ObeyClick = Callable[[], bool]  # carries out the oldest click; False if there is none
+_FINISHED = End("finished")
 
 
 @dataclasses.dataclass(eq=False)
@@ -40,9 +40,13 @@ class Training:
     background: Background | None = None
 
     def run(self, call: Call, obey_click: ObeyClick) -> RunResult:
-        with self.requests.working(call), self._failing(call):
-            self.calls.begin(call)
-            return self.calls.conclude(call, self._drive(call, math.inf, obey_click) or End("finished"))
+        with self.requests.working(call):
+            try:
+                self.calls.begin(call)
+                return self.calls.conclude(call, self._drive(call, math.inf, obey_click) or _FINISHED)
+            except BaseException as error:
+                self._fail(call, error)
+                raise
 
     def start(self, call: Call, obey_click: ObeyClick, submit: Callable[[End], object]) -> None:
         """`submit`: how another trainer may end this run."""
@@ -55,8 +59,12 @@ class Training:
         """End a background run now, between two slices."""
         if (call := self.activity.background_call) is not None:
             self._leave_background()
-            with self.requests.working(call), self._failing(call):
-                self.calls.conclude(call, ending)
+            with self.requests.working(call):
+                try:
+                    self.calls.conclude(call, ending)
+                except BaseException as error:
+                    self._fail(call, error)
+                    raise
 
     def _decide(self, deadline: float, obey_click: ObeyClick, call: Call) -> End | Next:
         """The driver's script."""
@@ -69,7 +77,7 @@ class Training:
         if (is_settled := loop.is_settled()) or call.is_halted:
             is_done = is_settled and call.is_reached(progress)
             if is_done and (ending is None or (ending.status, call.kind) == ("paused", "fit")):
-                return End("finished")
+                return _FINISHED
             if ending is not None:
                 return ending
             if (self.inbox and obey_click()) or (call.is_held and self._hold(call)):
@@ -128,12 +136,6 @@ class Training:
             self.background.leave()
         self.background = None
 
-    @contextlib.contextmanager
-    def _failing(self, call: Call) -> Iterator[None]:
-        try:
-            yield
-        except TrainingInterrupted:
-            raise
-        except BaseException as error:
+    def _fail(self, call: Call, error: BaseException) -> None:
+        if not isinstance(error, TrainingInterrupted):  # that call has ended in good order
             self.calls.fail(call, error)
-            raise

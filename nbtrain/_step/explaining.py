@@ -26,7 +26,7 @@ def explained(error: BaseException, samples: int) -> DatasetError | None:
 
 def release_last_failure() -> None:
     """A notebook keeps the last traceback for %debug, and with it the activations of a step that ran out of memory."""
-    error = getattr(sys, "last_value", None)
+    error = vars(sys).get("last_value")
     seen: set[int] = set()
     while isinstance(error, BaseException) and id(error) not in seen:
         _clear_frames(error.__traceback__, is_ours=bool(seen))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import secrets
 import shutil
@@ -143,7 +144,7 @@ class Files:
 
     @property
     def best_path(self) -> Path:
-        return self.path / f"best_model{self._settings.checkpoint_suffix}"
+        return _best_model_in(self.path, self._settings.checkpoint_suffix)
 
     def prepare(self) -> None:
         """Before a file is written into the folder."""
@@ -274,3 +275,8 @@ def _number_in(path: Path) -> int:
     """The step in a model file's name; -1 if it has none."""
     match = MODEL_FILE.fullmatch(path.name)
     return int(match["step"]) if match and match["step"] else -1
+
+
+@functools.lru_cache(maxsize=16)  # every step() asks for it
+def _best_model_in(folder: Path, suffix: str) -> Path:
+    return folder / f"best_model{suffix}"

@@ -1,8 +1,7 @@
 """`Recipe`: the supervised recipe, and the base of all others."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
@@ -17,8 +16,7 @@ from nbtrain.recipes._labels import LabelCheck
 from nbtrain.recipes._weighing import BroadcastGuard, class_weight
 
 
-@dataclass(frozen=True, slots=True)
-class Context:
+class Context(NamedTuple):
     """What a recipe is told of the run that it serves."""
 
     trainer: Callable[[], Any]  # a weak reference

@@ -213,3 +213,32 @@ def test_an_edit_from_the_interrupts_hook_is_in_its_checkpoint():
     resumed = make()
     resumed.load(make(callbacks=hooks, raise_on_interrupt=False).fit(1).checkpoint)
     assert resumed.step().lr == 0.5
+
+
+@pytest.mark.parametrize("call", ["step", "eval"])
+def test_an_interrupt_at_any_moment_of_a_short_call_is_not_lost(call):
+    trainer, moment, calls = make(save_on_interrupt=False), 0, [0]
+    trainer.step()
+
+    def count_calls(frame, event, argument):
+        if event == "call" and "nbtrain" in frame.f_globals.get("__name__", ""):
+            calls[0] += 1
+            if calls[0] == moment:
+                signal.raise_signal(signal.SIGINT)
+
+    while calls[0] >= moment:
+        moment, calls[0], was_raised = moment + 1, 0, False
+        try:
+            sys.setprofile(count_calls)
+            getattr(trainer, call)()
+        except KeyboardInterrupt:
+            was_raised = True
+        finally:
+            sys.setprofile(None)
+        assert was_raised == (calls[0] >= moment), moment
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler, moment
+    assert moment > 50
+    trainer.step()
+    reference = make()
+    reference.step(trainer.total_steps_done)
+    assert_same_run(trainer, reference)

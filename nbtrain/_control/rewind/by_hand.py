@@ -1,6 +1,7 @@
 """What the user changes by hand between two calls becomes an edit, so that it is part of the run's line."""
 
 import contextlib
+import operator
 import secrets
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from nbtrain.io._plain import is_savable
 
 # An edit holds the new values of these, so that a replay can make them again. Of the others it holds only the name.
 _REPLAYABLE = ("settings", "frozen layers", "modes", "optimizer options")
+_SETTINGS = operator.itemgetter(*OF_THE_LINE)
 
 
 class HandChanges:
@@ -43,7 +45,8 @@ class HandChanges:
         names = [name for name in before if _differs(before[name], now[name])]
         values = {name: now[name] for name in names if name in _REPLAYABLE and is_savable(now[name])}
         if "settings" in values:
-            values["settings"] = {k: v for k, v in now["settings"].items() if v != before["settings"][k]}
+            settings = zip(OF_THE_LINE, before["settings"], now["settings"], strict=True)
+            values["settings"] = {name: new for name, old, new in settings if new != old}
         if "frozen layers" in values:
             values["frozen layers"] = parts.modes.changed_flags()
         if "optimizer options" in values:
@@ -61,9 +64,9 @@ class HandChanges:
 
     def _look(self) -> dict[str, Any]:
         parts = self._builder.parts
-        settings, train = vars(parts.settings), parts.data.train
+        train = parts.data.train
         return {
-            "settings": {name: settings[name] for name in OF_THE_LINE},
+            "settings": _SETTINGS(vars(parts.settings)),
             "frozen layers": [parameter.requires_grad for parameter in parts.updater.parameters],
             "modes": parts.modes.current(),
             "optimizer options": [
