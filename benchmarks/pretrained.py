@@ -1,9 +1,11 @@
 """Time and memory with DistilBERT and with LoRA on distilgpt2, beside a plain loop and Hugging Face's Trainer.
 
-Each fit has a process of its own, so that its memory can be told. Linux only.
+Each fit has a process of its own, so that its memory can be told. The processes take turns at every forward pass, so
+that all meet the same machine. Linux only.
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -26,6 +28,7 @@ from nbtrain._store.snapshots import Snapshots
 
 ROUNDS = 2
 EPOCHS, STEPS, BATCH, LENGTH, LR = 2, 30, 8, 32, 5e-5  # STEPS in an epoch
+WAITING, FINISHED = "<waiting>", "<finished>"
 
 
 def task(name: str) -> tuple[Any, Any, Any]:
@@ -45,7 +48,24 @@ def task(name: str) -> tuple[Any, Any, Any]:
     return model, train, valid
 
 
-def with_nbtrain(model: Any, train: Any, valid: Any, saves: int) -> dict[str, float]:
+class Turns:
+    """A clock that stands still while this process waits for its turn."""
+
+    def __init__(self) -> None:
+        self._real, self._waited = time.monotonic, 0.0
+        self.saves = 0  # how many files nbtrain has written, once it has finished
+
+    def now(self) -> float:
+        return self._real() - self._waited
+
+    def wait(self, *_: object) -> None:
+        began = self._real()
+        print(WAITING, flush=True)
+        self.saves = int(input())
+        self._waited += self._real() - began
+
+
+def with_nbtrain(model: Any, train: Any, valid: Any, turns: Turns) -> dict[str, float]:
     written: list[float] = []
     spent: list[float] = []
     with (
@@ -64,7 +84,7 @@ def with_nbtrain(model: Any, train: Any, valid: Any, saves: int) -> dict[str, fl
     return {**figures, "small": trainer.save().stat().st_size, "whole": trainer.load(checkpoint).stat().st_size}
 
 
-def by_hand(model: Any, train: Any, valid: Any, saves: int) -> dict[str, float]:
+def by_hand(model: Any, train: Any, valid: Any, turns: Turns) -> dict[str, float]:
     began = time.perf_counter()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], LR, fused=True)
     for _ in range(EPOCHS):
@@ -79,12 +99,14 @@ def by_hand(model: Any, train: Any, valid: Any, saves: int) -> dict[str, float]:
         with torch.no_grad():
             for batch in DataLoader(valid, BATCH):
                 model(**batch).loss.item()
-    for number in range(saves):
+    while not turns.saves:
+        turns.wait()
+    for number in range(turns.saves):
         torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, f"plain_{number}.pth")
     return {"seconds": time.perf_counter() - began}
 
 
-def with_hugging_face(model: Any, train: Any, valid: Any, saves: int) -> dict[str, float]:
+def with_hugging_face(model: Any, train: Any, valid: Any, turns: Turns) -> dict[str, float]:
     began = time.perf_counter()
     sizes = {"per_device_train_batch_size": BATCH, "per_device_eval_batch_size": BATCH, "num_train_epochs": EPOCHS}
     each_epoch = {"eval_strategy": "epoch", "save_strategy": "epoch"}
@@ -98,7 +120,7 @@ def with_hugging_face(model: Any, train: Any, valid: Any, saves: int) -> dict[st
 WAYS = {"nbtrain": with_nbtrain, "a plain loop": by_hand, "Hugging Face's Trainer": with_hugging_face}
 
 
-def measure(name: str, way: str, saves: int) -> None:
+def measure(name: str, way: str) -> None:
     """In a process of its own."""
     peak = [0]
 
@@ -112,19 +134,39 @@ def measure(name: str, way: str, saves: int) -> None:
     model, train, valid = task(name)
     for parameter in model.parameters():  # from_pretrained may leave them mapped from its file
         parameter.data = parameter.data.clone()
+    turns = Turns()
+    time.monotonic = time.perf_counter = turns.now  # nbtrain paces its saves and snapshots by these
+    model.register_forward_pre_hook(turns.wait)
+    turns.wait()
     with scratch_folder():
-        print(json.dumps({**WAYS[way](model, train, valid, saves), "peak": peak[0]}))
+        print(FINISHED + json.dumps({**WAYS[way](model, train, valid, turns), "peak": peak[0]}))
+
+
+def one_round(name: str) -> dict[str, dict[str, float]]:
+    results: dict[str, dict[str, float]] = {}
+
+    def await_end_of_turn(way: str) -> None:
+        line = next(line for line in processes[way].stdout or () if WAITING in line or FINISHED in line)
+        if FINISHED in line:
+            results[way] = json.loads(line.partition(FINISHED)[2])
+            processes[way].wait()
+        os.sync()  # so that what one has left unwritten does not slow another
+
+    pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
+    processes = {way: subprocess.Popen([sys.executable, "-m", __spec__.name, name, way], **pipes) for way in WAYS}
+    for way in WAYS:
+        await_end_of_turn(way)
+    while running := [way for way in WAYS if way not in results]:
+        for way in running:
+            print(results.get("nbtrain", {}).get("saves", 0), file=processes[way].stdin, flush=True)
+            await_end_of_turn(way)
+    return results
 
 
 def main() -> None:
     for name in ("DistilBERT", "LoRA"):
-        results: dict[str, list[dict[str, float]]] = {way: [] for way in WAYS}
-        for number in range(ROUNDS):
-            for way in list(WAYS)[:: -1 if number % 2 else 1]:  # so that a machine which slows down is fair to all
-                saves = results["nbtrain"][0]["saves"] if results["nbtrain"] else 0
-                command = [sys.executable, "-m", __spec__.name, name, way, str(saves)]
-                printed = subprocess.check_output(command, stderr=subprocess.DEVNULL)
-                results[way].append(json.loads(printed.splitlines()[-1]))
+        rounds = [one_round(name) for _ in range(ROUNDS)]
+        results = {way: [one[way] for one in rounds] for way in WAYS}
         means = {way: {key: fmean(one[key] for one in runs) for key in runs[0]} for way, runs in results.items()}
         plain, ours = means["a plain loop"], means["nbtrain"]
         print(f"\n{name}: the plain loop takes {plain['seconds']:.0f} s and {plain['peak'] / 1e6:,.0f} MB")
@@ -138,4 +180,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    measure(sys.argv[1], sys.argv[2], int(sys.argv[3])) if sys.argv[1:] else main()
+    measure(sys.argv[1], sys.argv[2]) if sys.argv[1:] else main()

@@ -211,7 +211,7 @@ class Saving:
         if not (self._is_writer and (always or parts.settings.save_checkpoints)):
             return
         self._best, state = None, capture_for_file(parts, self._loop)
-        is_due = always or parts.settings.save_all_best or time.monotonic() >= self._best_due
+        is_due = always or parts.settings.save_all_best or time.monotonic() >= self._best_due or self._is_last()
         if self._activity.is_replaying or not is_due:
             marks = journal.history._lengths(), len(journal.edits)
             self._best = Snapshot(deep_copy(state), *marks) if size_of(state) <= SMALL else self._snapshots.hold(state)
@@ -222,6 +222,13 @@ class Saving:
         except BaseException:
             self._best = self._snapshots.hold(state)
             raise
+
+    def _is_last(self) -> bool:
+        """Whether the running call has no more steps to make, so that no better model can follow."""
+        call, progress = self._activity.call, self._loop.progress
+        if call is None or call.is_single:
+            return False
+        return progress.done(call.unit) + (call.unit == "epochs" and progress.phase == "closing") >= call.until
 
     def offer_best(self, best: Snapshot) -> None:
         """A best model from elsewhere, to be written into the run's folder."""

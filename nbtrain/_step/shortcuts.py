@@ -19,6 +19,7 @@ from torch.overrides import has_torch_function_unary
 
 TESTED_VERSIONS = ("2.13",)
 _is_tested = ".".join(torch.__version__.split(".")[:2]) in TESTED_VERSIONS
+_LARGE = 2**18  # values in a tensor
 _ones: dict[torch.dtype, torch.Tensor] = {}
 _FUNCTIONS: dict[type, tuple[Any, Any]] = {
     torch.optim.Adam: (adam, getattr(torch, "_fused_adam_", None)),
@@ -45,8 +46,18 @@ def backward(loss: torch.Tensor, inputs: list[torch.Tensor] | None, *, keep_grap
 
 def norm_on_cpu(tensors: list[torch.Tensor]) -> float:
     """The norm of all the tensors together. It is not rounded as torch's is, so it must not be used for clipping."""
+    if max(map(torch.Tensor.numel, tensors)) >= _LARGE:
+        return math.hypot(*map(_norm, tensors))
     norms = torch._foreach_norm(tensors) if _is_tested else map(torch.linalg.vector_norm, tensors)
     return math.hypot(*map(torch.Tensor.item, norms))
+
+
+def _norm(tensor: torch.Tensor) -> float:
+    """A dot product uses every core, where `vector_norm` uses one."""
+    if tensor.dtype in (torch.float32, torch.float64) and tensor.is_contiguous() and tensor.numel() < 2**31:
+        flat = tensor.view(-1)
+        return math.sqrt(flat.dot(flat).item())
+    return float(torch.linalg.vector_norm(tensor).item())
 
 
 def _comes_from(function: Any, module: ModuleType) -> bool:

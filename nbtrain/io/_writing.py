@@ -16,10 +16,10 @@ from nbtrain._errors import CheckpointError
 from nbtrain._signals import signals
 from nbtrain.io._labels import note_written
 from nbtrain.io._plain import Unsavable, plain
+from nbtrain.io._syncing import sync_folder, synced
 
 # Coqui's readers are misled by temporary names that start with "checkpoint_" or end in ".pth".
 TEMPORARY = ".nbtrain-{}.tmp"
-_UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
 _BUSY = (errno.EBUSY, errno.EACCES, errno.EPERM, errno.EAGAIN, errno.ETXTBSY)
 
 
@@ -49,17 +49,15 @@ def write_file(path: Path, write: Callable[[IO[bytes]], object]) -> None:
     with signals.postponed():
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            with temporary.open("xb") as file:
+            with temporary.open("xb") as file, synced(file):
                 write(file)
-                file.flush()
-                _sync(file)
             rename(temporary, path)
         except (OSError, RuntimeError) as error:
             raise write_error(path, error) from error
         finally:
             with contextlib.suppress(OSError):
                 temporary.unlink()
-        _sync_folder(path.parent)
+        sync_folder(path.parent)
 
 
 def rename(source: Path, target: Path) -> None:
@@ -74,14 +72,6 @@ def rename(source: Path, target: Path) -> None:
             time.sleep(pause)
 
 
-def _sync(file: IO[bytes]) -> None:
-    try:
-        os.fsync(file.fileno())
-    except OSError as error:
-        if error.errno not in _UNSUPPORTED:  # as on some mounted drives
-            raise
-
-
 def write_error(path: Path, error: BaseException) -> CheckpointError:
     """The error for a failed write. torch hides a full disk behind "unexpected pos", so look beneath it."""
     cause: BaseException | None = error
@@ -92,13 +82,3 @@ def write_error(path: Path, error: BaseException) -> CheckpointError:
         f"Cannot write {path}: {reason}. Earlier files and the run in memory are intact. Save elsewhere with "
         "trainer.save('/another/disk/run.pth.tar'), or set trainer.config.output_path to go on in another place."
     )
-
-
-def _sync_folder(folder: Path) -> None:
-    """Make the rename itself survive a power cut, where the system allows it."""
-    with contextlib.suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -23,3 +25,14 @@ def test_the_profiler_sees_the_optimizer():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         trainer.step(3)
     assert [row.count for row in profile.key_averages() if row.key == "Optimizer.step#Adam.step"] == [3]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.complex64])
+def test_the_norm_of_large_gradients(dtype):
+    large = torch.randn(600, 600, generator=torch.Generator().manual_seed(0)).to(dtype)
+    tensors = [large, large.t(), large[:2], large[0, 0], large[:0]]
+    expected = torch.cat([tensor.abs().double().flatten() for tensor in tensors]).norm().item()
+    assert shortcuts.norm_on_cpu(tensors) == pytest.approx(expected, rel=1e-2 if dtype is torch.bfloat16 else 1e-3)
+    for bad in (math.nan, math.inf):
+        large[-1, -1] = bad
+        assert not math.isfinite(shortcuts.norm_on_cpu([large]))

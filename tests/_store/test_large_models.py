@@ -131,3 +131,13 @@ print((seen[0] - usual) / sum(p.nbytes for p in trainer.model.parameters()))
 @pytest.mark.skipif(not os.path.exists("/proc/self/status"), reason="reads Linux's count of memory")
 def test_no_call_makes_a_whole_copy_in_memory():
     assert float(run_python("-c", MEMORY).split()[-1]) < 0.7
+
+
+@pytest.mark.parametrize("goal", [{"epochs": 2}, {"steps": 10}])
+def test_the_last_best_model_of_a_call_is_written_without_being_held_first(goal, monkeypatch):
+    monkeypatch.setattr("nbtrain._control.saving.SMALL", 0)
+    scores = iter(range(1000, 0, -1))
+    trainer, held = make(metrics={"falls": lambda *_: next(scores)}, target_loss="falls", target_mode="min"), []
+    monkeypatch.setattr(trainer._controller.snapshots, "hold", held.append)
+    trainer.fit(**goal)
+    assert held == [] and torch.load(trainer.output_path / "best_model.pth.tar")["step"] == 10
