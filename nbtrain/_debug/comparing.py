@@ -96,7 +96,7 @@ def _badness(summary: Summary) -> float:
 
 
 def compare(*runs: Any) -> Comparison:
-    """Overlay trainers, branches, and run folders or checkpoints on disk. Pass one dict to name them.
+    """Overlay trainers, branches, attached runs, and run folders or checkpoints. Pass one dict to name them.
 
     A folder of runs, or a glob, stands for all the runs in it, the best first. No weights are read.
 
@@ -148,17 +148,17 @@ def _entries(given: Any) -> list[Entry]:
         return [given._entry]
     if not isinstance(given, str | os.PathLike):
         if not hasattr(type(given), "_as_entry"):
-            raise ConfigError(f"compare takes trainers, branches and paths; got {sketch(given)}.")
+            raise ConfigError(f"compare takes trainers, branches, attached runs and paths; got {sketch(given)}.")
         return [given._as_entry()]
     path = Path(given).expanduser().absolute()
     is_glob = not located(path).exists() and any(sign in os.fspath(given) for sign in "*?[")
     if not is_glob and (not path.is_dir() or model_files(path)):
-        return [_on_disk(path)]
+        return [entry_on_disk(path)]
     matches = sorted(glob.glob(os.path.expanduser(given), recursive=True)) if is_glob else [str(path)]
     entries, failures = [], []
     for run in dict.fromkeys(run for match in matches for run in _runs_under(Path(match).absolute(), _DEEPEST)):
         try:
-            entries.append(_on_disk(run))
+            entries.append(entry_on_disk(run))
         except CheckpointError as error:
             failures.append(str(error))
     if not entries:
@@ -180,7 +180,7 @@ def _runs_under(path: Path, depth: int) -> list[Path]:
     ]
 
 
-def _on_disk(path: Path) -> Entry:
+def entry_on_disk(path: Path) -> Entry:
     return Entry(path.name, summary_in(path), functools.cache(functools.partial(_history_in, path)), path)
 
 

@@ -11,10 +11,12 @@ from nbtrain import _errors
 from nbtrain._channel.files import LOG
 from nbtrain._channel.watcher import Watcher
 from nbtrain._control.commands import PAUSE, Command, Edit, End, Press, Save
+from nbtrain._debug.comparing import entry_on_disk
 from nbtrain._errors import ConfigError, NbtrainError, shown
 from nbtrain._history import History
 from nbtrain._launch.keeper import CAUSE
 from nbtrain._results import RunResult
+from nbtrain._store.branches import Entry
 from nbtrain._ui.remote.mirror import Mirror
 
 _POLL_SECONDS = 0.05
@@ -96,6 +98,9 @@ class Handle:
             raise NbtrainError(f"{self._cause()}{watcher.obituary()}")
         cause = self._cause() or watcher.sight.readout.reason
         raise NbtrainError(f"The run failed. {cause.rstrip('. ')}. {watcher.way_on()}")
+
+    def _as_entry(self) -> Entry:
+        return entry_on_disk(self.output_path)
 
     def _cause(self) -> str:
         """The log of a detached run ends with what befell its first rank to fail."""

@@ -12,7 +12,7 @@ from nbtrain._build.data_edits import in_words
 from nbtrain._build.settings import OF_THE_LINE
 from nbtrain._compat.conventions import BEFORE_EPOCH_END
 from nbtrain._errors import ConfigError, NbtrainError, NonFiniteError, some, unknown
-from nbtrain._loop import edits
+from nbtrain._loop import edits, recording
 from nbtrain._loop.dispatcher import Dispatcher
 from nbtrain._loop.journal import Journal, RecordedEdit, loggable
 from nbtrain._loop.places import follow_batch_size, move_to_data
@@ -221,19 +221,8 @@ class Loop:
             if total == total:  # a metric may be undefined for one batch
                 progress.sums[name] = progress.sums.get(name, 0.0) + total
                 progress.weights[name] = progress.weights.get(name, 0.0) + update.tally.weights[name]
-        values, lr, norm = update.tally.means(groups), rates[0][0], update.norms.get(groups[0], math.nan)
-        history._record(progress.step, "train/", values)
-        history._record(progress.step, "", {"lr": lr, "grad_norm": norm})
-        if len(groups) > 1:
-            history._record(
-                progress.step, "lr/", {group.name: own[0] for group, own in zip(groups, rates, strict=True)}
-            )
-            history._record(progress.step, "grad_norm/", {group.name: value for group, value in update.norms.items()})
-        for group, own in zip(groups, rates, strict=True):
-            if len(own) > 1:
-                prefix = f"lr/{group.name}/" if len(groups) > 1 else "lr/"
-                history._record(progress.step, prefix, dict(zip(group.parameter_group_names(), own, strict=False)))
-        loss = values.pop("loss")
+        values, norm = recording.record_step(history, progress.step, groups, update, rates)
+        loss, lr = values.pop("loss"), rates[0][0]
         if loss < 0 and (text := negative_loss_notice(self._builder.parts.objective.criterion)):
             self._notices.once(text)
         before, self._last_tick = self._last_tick, time.monotonic()
@@ -342,18 +331,12 @@ class Loop:
             journal.held.append((name.removeprefix("eval/"), number))
             return
         key = f"eval/{name.removeprefix('eval/')}" if self._is_evaluating else name
-        if self._records(key):
+        if recording.is_ours(key, self.progress, self.last):
             raise ConfigError(f"nbtrain records {key!r} itself. Log your value under another name.")
         if journal.held is None:
             journal.record_logged(self.progress.step, [(key, number)])
         else:
             journal.held.append((key, number))
-
-    def _records(self, key: str) -> bool:
-        kind, _, name = key.partition("/")
-        if kind in ("train", "epoch"):
-            return name == "loss" or name in self.progress.sums or (self.last is not None and name in self.last.metrics)
-        return kind in ("lr", "grad_norm") or (kind == "eval" and (name == "loss" or name in self.progress.metrics))
 
     def edit(self, values: dict[str, Any], *, is_between_calls: bool) -> str:
         """Make and record a `set`. Returns a notice, or "".

@@ -5,7 +5,11 @@ import re
 import sys
 from types import TracebackType
 
-from nbtrain._errors import DatasetError
+from nbtrain._errors import DatasetError, NbtrainError
+
+
+class GraphFreed(NbtrainError, RuntimeError):
+    """torch raises a RuntimeError for this."""
 
 
 def explained(error: BaseException, samples: int) -> DatasetError | None:
@@ -22,6 +26,15 @@ def explained(error: BaseException, samples: int) -> DatasetError | None:
             "and give the model one output for each."
         )
     return None
+
+
+def explained_in_backward(error: RuntimeError) -> GraphFreed | None:
+    if "backward through the graph a second time" not in str(error):
+        return None
+    return GraphFreed(
+        "The loss's graph has already been through a backward pass. nbtrain calls backward itself, so remove any "
+        "call of yours. If the model keeps a tensor from one step for the next, detach() it."
+    )
 
 
 def release_last_failure() -> None:

@@ -10,7 +10,7 @@ from nbtrain._errors import ConfigError, NbtrainError, NonFiniteError, some
 from nbtrain._hardware.devices import Hardware
 from nbtrain._signals import signals
 from nbtrain._step import averaging
-from nbtrain._step.explaining import explained
+from nbtrain._step.explaining import explained, explained_in_backward
 from nbtrain._step.groups import Group, alternate
 from nbtrain._step.losses import Losses, Tally
 from nbtrain._step.metrics import Record, check_names
@@ -26,10 +26,6 @@ Observer = Callable[[int, Any, int | None, Callable[[], Any]], Any]
 
 class EmptyBatch(Exception):
     """A batch of weight 0 has been put through backward, where its loss of NaN may have spoilt the gradients."""
-
-
-class GraphFreed(NbtrainError, RuntimeError):
-    """torch raises a RuntimeError for this."""
 
 
 class _Batches:
@@ -165,12 +161,9 @@ class Update:
         try:
             self._propagate(loss, inputs, groups, keep_graph=keep_graph, is_last=is_last)
         except RuntimeError as error:
-            if "backward through the graph a second time" not in str(error):
+            if (ours := explained_in_backward(error)) is None:
                 raise
-            raise GraphFreed(
-                "The loss's graph has already been through a backward pass. nbtrain calls backward itself, so remove "
-                "any call of yours. If the model keeps a tensor from one step for the next, detach() it."
-            ) from error
+            raise ours from error
 
     def _propagate(self, loss: Any, inputs: Any, groups: Sequence[Group], *, keep_graph: bool, is_last: bool) -> None:
         if is_last and self.exchange is not None:

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from nbtrain import CheckpointError, ConfigError, NbtrainError, TrainingInterrupted, attach
+from nbtrain import CheckpointError, ConfigError, NbtrainError, TrainingInterrupted, attach, compare
 from nbtrain._channel import files, watcher
 from nbtrain._control.commands import STOP, Inspect, Press, Rewind, Switch
 from nbtrain._ui.remote import feed
@@ -74,7 +74,7 @@ def test_a_handle_pauses_edits_saves_and_stops_and_the_run_is_the_straight_one(r
     step = trainer.total_steps_done
     assert (run.status, other.status, trainer.status) == ("paused",) * 3
     other.set(lr=np.float32(0.125), exclude=torch.tensor([3]))
-    assert torch.load(run.save())["step"] == step
+    assert torch.load(run.save())["step"] == step == compare(run).table[0]["steps"]
     assert_same_history(run, trainer)
     run.play()
     wait_until(lambda: len(other.history["train/loss"]) > step + 7)

@@ -242,3 +242,17 @@ def test_an_interrupt_at_any_moment_of_a_short_call_is_not_lost(call):
     reference = make()
     reference.step(trainer.total_steps_done)
     assert_same_run(trainer, reference)
+
+
+def test_a_sigterm_in_a_rewind_reaches_the_users_own_handler():
+    trainer = make(callbacks={"on_train_step_end": lambda t: t.replaying and signal.raise_signal(signal.SIGTERM)})
+    trainer._controller.snapshots.clock = lambda: 0.0
+    trainer.step(4)
+    received = []
+    before = signal.signal(signal.SIGTERM, lambda number, frame: received.append(number))
+    try:
+        with pytest.raises(TrainingInterrupted, match="still at step 4"):
+            trainer.rewind(3)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert received == [signal.SIGTERM]

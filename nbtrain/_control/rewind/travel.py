@@ -100,7 +100,8 @@ class Travel:
                 self.saving.forget_best()
                 self.put(line, end, last)
                 if isinstance(error, KeyboardInterrupt):
-                    signals.take()
+                    if signals.take():
+                        signals.pass_on_termination(by_default=False)
                     message = f"The rewind was interrupted. The run is still at step {end.step}."
                     raise TrainingInterrupted(message) from None
                 raise

@@ -1,6 +1,5 @@
 """The thread that serves a run's channel, so that neither a long step nor a slow drive holds up the other."""
 
-import contextlib
 import dataclasses
 import threading
 import time
@@ -138,8 +137,7 @@ class Broadcast:
         if (before := self._link.read()) is None:
             return self._last, None
         line, history = before.history.events, before.history._view()
-        with contextlib.suppress(AttributeError):
-            after: Any = self._link.read()
-            if not (is_away(before) or is_away(after)) and after.history.events is line:
-                return dataclasses.replace(before, history=history), line
+        after = self._link.read()
+        if after is not None and not (is_away(before) or is_away(after)) and after.history.events is line:
+            return dataclasses.replace(before, history=history), line
         return before, None
