@@ -148,7 +148,7 @@ def _entries(given: Any) -> list[Entry]:
         return [given._entry]
     if not isinstance(given, str | os.PathLike):
         if not hasattr(type(given), "_as_entry"):
-            raise ConfigError(f"compare takes trainers, branches, attached runs and paths; got {sketch(given)}.")
+            raise ConfigError(f"compare takes attached runs, trainers, branches and paths; got {sketch(given)}.")
         return [given._as_entry()]
     path = Path(given).expanduser().absolute()
     is_glob = not located(path).exists() and any(sign in os.fspath(given) for sign in "*?[")

@@ -95,3 +95,18 @@ def test_attributes_and_private_generators_are_left_as_they_were():
     with pytest.raises(NbtrainError, match="did not reproduce"):
         trainer.inspect(3)
     assert trainer.step(2).loss == straight.step(5).loss
+
+
+@pytest.mark.parametrize("place", ["outside", "in the model", "frozen", "a teacher"])
+def test_a_temperature_outside_the_model_is_unregistered(place):
+    model, teacher = nn.Linear(4, 3), nn.Sequential(nn.Linear(4, 3), nn.PReLU())
+    temperature = nn.Parameter(torch.tensor(1.0), requires_grad=place != "frozen")
+    if place == "in the model":
+        model.temperature = temperature
+
+    def step(model, batch):
+        logits = model(batch[0]) + teacher(batch[0]) if place == "a teacher" else model(batch[0]) / temperature
+        return nn.functional.cross_entropy(logits, batch[1])
+
+    found = make(model, valid=None, loss=None, recipe=step).check()
+    assert [finding.kind for finding in found] == ["unregistered"] * (place == "outside")

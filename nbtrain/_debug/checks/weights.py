@@ -52,7 +52,7 @@ def unregistered(lab: Lab) -> list[Finding]:
     if is_new and not any(name in held.values() for name in names) and _is_made_once(lab):
         return []
     if not names:
-        return []
+        return _lone_scalars(lab)
     if is_new:
         place = some(map(layer_named, (name for name in names if name in modules)), 3)
         text = f"Weights that are not the model's are used in {place}, so they are neither trained nor saved."
@@ -60,6 +60,16 @@ def unregistered(lab: Lab) -> list[Finding]:
     text = f"{some(names, 4)} {'is' if len(names) == 1 else 'are'} used, but model.parameters() and checkpoints miss"
     remedy = "Use nn.ModuleList, nn.ModuleDict or nn.Parameter in place of a plain list, dict or tensor."
     return [Finding("unregistered", f"{text} the weights. {remedy}", list(names))]
+
+
+def _lone_scalars(lab: Lab) -> list[Finding]:
+    """Such as a temperature in a global variable. Anything larger may be a teacher, which is not meant to train."""
+    outside = lab.uses.trained_strangers - set(lab.parts.updater.parameters)
+    outside = {tensor for tensor in outside if isinstance(tensor, nn.Parameter)}
+    if not outside or any(tensor.numel() > 1 for tensor in outside):
+        return []
+    text = "The loss uses a one-value nn.Parameter that is not part of the model, so it is neither trained nor saved."
+    return [Finding("unregistered", f"{text} Make it an attribute of the model.", [])]
 
 
 def _is_made_once(lab: Lab) -> bool:
