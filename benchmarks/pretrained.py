@@ -4,6 +4,7 @@ Each fit has a process of its own, so that its memory can be told. The processes
 that all meet the same machine. Linux only.
 """
 
+import functools
 import json
 import os
 import re
@@ -28,6 +29,7 @@ from nbtrain._store.snapshots import Snapshots
 
 ROUNDS = 2
 EPOCHS, STEPS, BATCH, LENGTH, LR = 2, 30, 8, 32, 5e-5  # STEPS in an epoch
+QUIET: dict[str, Any] = {"display": "none", "device": "cpu"}
 WAITING, FINISHED = "<waiting>", "<finished>"
 
 
@@ -65,7 +67,7 @@ class Turns:
         self._waited += self._real() - began
 
 
-def with_nbtrain(model: Any, train: Any, valid: Any, turns: Turns) -> dict[str, float]:
+def with_nbtrain(model: Any, train: Any, valid: Any, turns: Turns, **settings: Any) -> dict[str, float]:
     written: list[float] = []
     spent: list[float] = []
     with (
@@ -73,7 +75,7 @@ def with_nbtrain(model: Any, train: Any, valid: Any, turns: Turns) -> dict[str, 
         mock.patch.object(Snapshots, "consider", timed(Snapshots.consider, spent)),
     ):
         began = time.perf_counter()
-        trainer = Trainer(model, train, valid, optimizer="adamw", lr=LR, batch_size=BATCH, display="none", device="cpu")
+        trainer = Trainer(model, train, valid, optimizer="adamw", lr=LR, batch_size=BATCH, **QUIET, **settings)
         checkpoint = trainer.fit(EPOCHS).checkpoint
         seconds = time.perf_counter() - began
     figures = {"seconds": seconds, "saves": len(written), "snapshots": sum(spent) / seconds}
@@ -117,7 +119,16 @@ def with_hugging_face(model: Any, train: Any, valid: Any, turns: Turns) -> dict[
     return {"seconds": time.perf_counter() - began}
 
 
-WAYS = {"nbtrain": with_nbtrain, "a plain loop": by_hand, "Hugging Face's Trainer": with_hugging_face}
+WAYS: dict[str, Any] = {
+    "nbtrain": with_nbtrain,
+    "a plain loop": by_hand,
+    "Hugging Face's Trainer": with_hugging_face,
+    "nbtrain, save_frozen=False": functools.partial(with_nbtrain, save_frozen=False),  # writes what Hugging Face's does
+}
+
+
+def ways_for(name: str) -> list[str]:
+    return [way for way in WAYS if name == "LoRA" or "save_frozen" not in way]
 
 
 def measure(name: str, way: str) -> None:
@@ -144,6 +155,7 @@ def measure(name: str, way: str) -> None:
 
 def one_round(name: str) -> dict[str, dict[str, float]]:
     results: dict[str, dict[str, float]] = {}
+    ways = ways_for(name)
 
     def await_end_of_turn(way: str) -> None:
         line = next(line for line in processes[way].stdout or () if WAITING in line or FINISHED in line)
@@ -153,10 +165,10 @@ def one_round(name: str) -> dict[str, dict[str, float]]:
         os.sync()  # so that what one has left unwritten does not slow another
 
     pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
-    processes = {way: subprocess.Popen([sys.executable, "-m", __spec__.name, name, way], **pipes) for way in WAYS}
-    for way in WAYS:
+    processes = {way: subprocess.Popen([sys.executable, "-m", __spec__.name, name, way], **pipes) for way in ways}
+    for way in ways:
         await_end_of_turn(way)
-    while running := [way for way in WAYS if way not in results]:
+    while running := [way for way in ways if way not in results]:
         for way in running:
             print(results.get("nbtrain", {}).get("saves", 0), file=processes[way].stdin, flush=True)
             await_end_of_turn(way)
@@ -166,7 +178,7 @@ def one_round(name: str) -> dict[str, dict[str, float]]:
 def main() -> None:
     for name in ("DistilBERT", "LoRA"):
         rounds = [one_round(name) for _ in range(ROUNDS)]
-        results = {way: [one[way] for one in rounds] for way in WAYS}
+        results = {way: [one[way] for one in rounds] for way in ways_for(name)}
         means = {way: {key: fmean(one[key] for one in runs) for key in runs[0]} for way, runs in results.items()}
         plain, ours = means["a plain loop"], means["nbtrain"]
         print(f"\n{name}: the plain loop takes {plain['seconds']:.0f} s and {plain['peak'] / 1e6:,.0f} MB")
