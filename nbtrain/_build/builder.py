@@ -14,6 +14,7 @@ from nbtrain._build.changes import Fingerprint, refit
 from nbtrain._build.data_edits import DataEdits, Shelf
 from nbtrain._build.hooks import averages_of, listeners_of, stateful_by_name
 from nbtrain._build.knobs import Knob
+from nbtrain._build.options import Options
 from nbtrain._build.parts import Parts, Sources, Target, steps_in_epoch
 from nbtrain._build.settings import OF_DATA, OF_OPTIMIZER, OF_RECIPE, OF_SCHEDULE, Draft, base_settings
 from nbtrain._build.sources import build_sources, source_for
@@ -40,6 +41,8 @@ from nbtrain.data._sources import Source
 from nbtrain.recipes import Recipe
 from nbtrain.recipes._base import Context, bind, has_own_step, start_run
 from nbtrain.recipes._choosing import asked_for, conventions_for, default_target, for_model
+
+_DERIVED = ("listeners", "stateful", "averages", "updater", "evaluator")  # from the other parts
 
 
 class Builder:
@@ -80,6 +83,7 @@ class Builder:
                 hardware=hardware,
                 objective=objective,
                 modes=Modes(built),
+                options=Options(),
                 data=Sources(),
                 groups=(),
                 target=Target("loss", "min"),
@@ -244,6 +248,7 @@ class Builder:
     def _use(self, parts: Parts) -> None:
         self.parts, self._fingerprint = parts, Fingerprint(parts.objective.modules(), parts.groups)
         parts.modes.list_modules()
+        parts.options.follow(parts.objective)
         if not (structure := Structure(parts.objective.modules(), parts.groups)).is_like(self.structure):
             self.structure = structure
 
@@ -257,7 +262,7 @@ class Builder:
         )
 
     def _changed(self, **changes: Any) -> Parts:
-        kept = ("settings", "seed", "hardware", "objective", "modes", "data", "groups", "target", "knobs", "callbacks")
+        kept = (field.name for field in dataclasses.fields(Parts) if field.name not in _DERIVED)
         return self._assembled(**{name: getattr(self.parts, name) for name in kept} | changes)
 
     def _assembled(self, **basics: Any) -> Parts:

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from nbtrain._build.data_edits import DataEdits
 from nbtrain._build.hooks import Listeners
 from nbtrain._build.knobs import Knob
+from nbtrain._build.options import Options
 from nbtrain._config import TrainerConfig
 from nbtrain._hardware.devices import Hardware
 from nbtrain._step.evaluation import Evaluator
@@ -48,6 +49,7 @@ class Parts:
     hardware: Hardware
     objective: Objective
     modes: Modes
+    options: Options
     data: Sources
     groups: tuple[Group, ...]
     target: Target

@@ -61,6 +61,7 @@ class Follower:
             builder.parts.modes.put_flags(values["frozen layers"])
         if "modes" in values:
             builder.parts.modes.put(values["modes"])
+        builder.parts.options.assign(values.get("options", {}))
         for group, options in zip(builder.parts.groups, values.get("optimizer options", ()), strict=False):
             for part, own in zip(group.optimizer.param_groups, options, strict=False):
                 part.update(own)

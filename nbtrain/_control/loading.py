@@ -133,6 +133,7 @@ class Loader:
         notes = [f"Settings given here win over the saved ones: {listed}."] if overruled else []
         state = state_in(saved)
         state["run"] = {**own, "trainable": {**parts.modes.changed_flags(), **own["trainable"]}}
+        state["run"]["options"] = parts.options.resumed(own.get("options", {}))
         optimizer_state.resume(parts, loop, state, builder.given, overruled, notes)
         if [parts.target.name, parts.target.sign] != list(own["target"]):
             loop.set_best(None)

@@ -41,6 +41,7 @@ def capture(parts: Parts, loop: Loop) -> State:
             "groups": [{**group.state_dict(), "members": _members(group, names)} for group in parts.groups],
             "modes": parts.modes.current(),
             "trainable": parts.modes.changed_flags(),
+            "options": parts.options.state(),
             "knobs": {name: knob.edited for name, knob in parts.knobs.items() if knob.edited is not None},
             "parts": of_parts,
             "on_device": {name: _on_device(of_parts[name]) for name in of_parts if parts.hardware.accelerators},
@@ -88,6 +89,7 @@ def restore(parts: Parts, loop: Loop, state: Mapping[str, Any], last: StepResult
     for name, knob in parts.knobs.items():  # before the weights, in case a knob writes to a buffer
         if own["knobs"].get(name) != knob.edited:
             knob.turn(own["knobs"].get(name))
+    parts.options.put(own.get("options", {}))
     unwrap(model).load_state_dict(match.fitting, strict=False)
     set_reduction_factor(model, state["r"])
     parts.modes.put(own["modes"])

@@ -1,5 +1,6 @@
 import signal
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -228,6 +229,8 @@ BY_HAND = {
     "a batch size": lambda t: setattr(t.config, "batch_size", 4),
     "accumulation": lambda t: setattr(t.config, "grad_accum_steps", 2),
     "a mode": lambda t: t.model[3].eval(),
+    "a dropout": lambda t: setattr(t.model[3], "p", np.float64(0.6)),
+    "the loss": lambda t: setattr(t.criterion, "label_smoothing", 0.2),
     "a rate": lambda t: t.optimizer.param_groups[0].update(lr=0.1),
     "weights": torch.no_grad()(lambda t: t.model[4].weight.mul_(2)),
     "a layer": replace_head,
@@ -277,7 +280,7 @@ def unchanged(steps):
     return trainer
 
 
-@pytest.mark.parametrize("change", ["unfreezing", "a batch size", "a mode", "a rate", "a parameter group"])
+@pytest.mark.parametrize("change", ["unfreezing", "a batch size", "a mode", "a dropout", "a rate", "a parameter group"])
 def test_a_reloaded_run_crosses_changes_by_hand_too(change):
     folder = changed_at_7(change, 16, save_step=4, save_n_checkpoints=9).output_path
     if change != "a parameter group":  # the others can be replayed

@@ -388,3 +388,18 @@ def test_a_sound_pretrained_model_gets_no_finding_and_its_samples_can_be_read(ta
     losses = [sample.loss for sample in inspection.samples]
     assert inspection.loss == trainer.last.loss and min(losses) < inspection.loss < max(losses)
     assert not inspection.findings and " was " in inspection._repr_html_() and " was " in trainer.worst(2)._repr_html_()
+
+
+def test_a_rewind_crosses_a_larger_vocabulary_both_ways():
+    config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=1, n_head=2)
+    model, tokens = transformers.GPT2LMHeadModel(config), torch.randint(50, (24, 6))
+    trainer = Trainer(model, {"input_ids": tokens, "labels": tokens}, **QUIET)
+    trainer.step(5)
+    model.resize_token_embeddings(60)
+    trainer.step(3)
+    losses = list(trainer.history["train/loss"])
+    trainer.rewind(3)
+    assert (model.config.vocab_size, trainer.step().loss) == (50, losses[3])
+    trainer.switch(0)
+    trainer.rewind(6)
+    assert (model.config.vocab_size, trainer.step().loss) == (60, losses[6])

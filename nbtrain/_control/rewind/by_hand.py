@@ -25,6 +25,7 @@ class HandChanges:
     def mark(self) -> None:
         """The run is left to the user as it now is."""
         self._seen = self._look()
+        self._builder.parts.options.mark()
 
     @contextlib.contextmanager
     def unnoticed(self) -> Iterator[None]:
@@ -34,14 +35,16 @@ class HandChanges:
             yield
         finally:
             if was_unchanged:
-                self.mark()
+                self._seen = self._look()
 
     def record(self) -> None:
         """Record what has changed since `mark`."""
-        before, self._seen = self._seen, self._look()
-        if before is None or not _differs(before, self._seen):
+        parts, before, now = self._builder.parts, self._seen, self._look()
+        self._seen = now
+        # Ranks must record the same edits, and each may have given an attribute a value of its own.
+        options = parts.options.take_assignments() if parts.hardware.ranks.size == 1 else {}
+        if before is None or not (options or _differs(before, now)):
             return
-        parts, now = self._builder.parts, self._seen
         names = [name for name in before if _differs(before[name], now[name])]
         values = {name: now[name] for name in names if name in _REPLAYABLE and is_savable(now[name])}
         if "settings" in values:
@@ -51,6 +54,8 @@ class HandChanges:
             values["frozen layers"] = parts.modes.changed_flags()
         if "optimizer options" in values:
             values["optimizer options"] = [[_numbers_in(part) for part in own] for own in now["optimizer options"]]
+        if options:
+            values["options"] = options
         others = [name for name in names if name not in values and not (name == "weights" and "layers" in names)]
         self.record_change(values, others)
 

@@ -13,7 +13,7 @@ from nbtrain._control.rewind.best import BestModel
 from nbtrain._control.rewind.replay import Replay
 from nbtrain._control.rewind.travel import Travel
 from nbtrain._control.saving import Saving
-from nbtrain._errors import ConfigError
+from nbtrain._errors import ConfigError, some
 from nbtrain._loop.loop import Loop
 from nbtrain._notices import Notices
 from nbtrain._store import moves
@@ -56,7 +56,7 @@ class Rewinder:
             raise ConfigError(_out_of_reach(step, self.travel.first_step(line), now))
         self.travel.check_fit(start, f"rewind to step {step}")
         goal, is_open, replays = loop.progress.goal, loop.progress.goal_open, list[Replay]()
-        settings, structure = self.builder.parts.settings, self.builder.structure
+        before = self.builder.parts.settings, self.builder.structure, self.builder.parts.options.state()
 
         def go() -> Arrival:
             replays.append(replay := self.travel.replay(wanted, start, step))
@@ -71,7 +71,7 @@ class Rewinder:
             return reached, [s for s in self.snapshots.kept if s.step <= reached and s.edits <= len(edits)]
 
         self._change_lines("rewind", line, step, go, None)
-        self._tell_of(replays[0], len(loop.journal.edits), line, (settings, structure))
+        self._tell_of(replays[0], len(loop.journal.edits), line, before)
 
     def _step_of(self, target: int | Literal["best"]) -> int:
         progress = self.loop.progress
@@ -81,7 +81,7 @@ class Rewinder:
             raise ConfigError("This run has no best model of its own yet. Train to the end of an epoch first.")
         return progress.best_step
 
-    def _tell_of(self, replay: Replay, edits: int, left: Line, before: tuple[Any, Any]) -> None:
+    def _tell_of(self, replay: Replay, edits: int, left: Line, before: tuple[Any, Any, Any]) -> None:
         step, settings = self.loop.progress.step, self.builder.parts.settings
         if replay.difference:
             self.notices.say(
@@ -98,8 +98,13 @@ class Rewinder:
         undone = [f"{name} is {settings[name]!r}" for name in names if settings[name] != before[0][name]]
         if self.builder.structure is not before[1] and any("layers" in change["others"] for change in changes):
             undone.append("the layers and parameter groups are as they were then")
+        else:
+            options = self.builder.parts.options
+            now = options.state()
+            changed = [name for name in {**before[2], **now} if now.get(name) != before[2].get(name)]
+            undone += [f"{name} is {options.value_of(name)!r}" for name in changed]
         if undone:
-            self.notices.say(f"Your later changes stay with the branch: {', '.join(undone)}.")
+            self.notices.say(f"Your later changes stay with the branch: {some(undone, 5)}.")
 
     def branch_with_id(self, name: str) -> Branch:
         for branch, kept in self.branches.items():
