@@ -359,7 +359,8 @@ class Trainer:
         controller = self._controller
         with controller.between_steps(), self._loop.journal.holding():
             source, decode = controller.evaluation_source(data), self._inspector.take_decode(decode)
-            return Samples(worst(self._builder.parts, source, count("k", k), controller.before_batch), decode)
+            found = worst(self._builder.parts, source, count("k", k), controller.before_batch, self._notices)
+            return Samples(found, decode)
 
     def find_lr(self, low: float = 1e-6, high: float = 10.0, *, steps: int = 100) -> RangeTest:
         """Train briefly at a rising rate, and undo it all. The result shows a plot and has a `suggestion`.

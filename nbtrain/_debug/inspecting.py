@@ -17,7 +17,7 @@ from nbtrain._debug.causes import Before
 from nbtrain._debug.findings import Finding, layer_named, rows_named
 from nbtrain._debug.inspection import Inspection
 from nbtrain._debug.recording import Recording
-from nbtrain._debug.samples import Decode, Sample, Samples, badness
+from nbtrain._debug.samples import SCORED_ALONE, Decode, Sample, Samples, badness
 from nbtrain._errors import ConfigError, DatasetError, NonFiniteError
 from nbtrain._history import History
 from nbtrain._loop.loop import Loop
@@ -69,7 +69,7 @@ class Inspector:
         loss, note, findings = math.nan, "", []
         if update is not None:
             loss, norm = update.tally.means(parts.groups)["loss"], update.norms.get(parts.groups[0], math.nan)
-            note = _difference(history, step, loss)
+            note = _difference(history, step, loss) or ("" if recording.has_true_losses else SCORED_ALONE)
             findings = causes.of_finite(samples, gradients, history, step, loss, norm, other_loss)
             weights = parts.updater.layers.begin(always=True)
             loop.update_on(window)

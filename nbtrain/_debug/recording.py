@@ -10,7 +10,7 @@ import numpy as np
 
 from nbtrain._debug.batches import Batch, axis_of
 from nbtrain._debug.bench import Bench, to_minimise
-from nbtrain._debug.samples import Sample, badness, sample_at
+from nbtrain._debug.samples import Sample, badness, can_make_up, sample_at
 from nbtrain._debug.tracing.births import Birth, Births
 from nbtrain._debug.tracing.shares import Layers, SampleLosses
 from nbtrain._debug.tracing.tracer import Tracer
@@ -39,6 +39,7 @@ class Recording:
         self._source = bench.parts.data.train if has_indices else None
         self._passes: dict[tuple[int, int | None], Pass] = {}  # the first of each batch and optimizer
         self.all_passes: list[Pass] = []
+        self.has_true_losses = True  # whether those of `samples` tell what each added to the step's loss
 
     def __call__(self, number: int, value: Any, index: int | None, step: Callable[[], Any]) -> Any:
         parts, rows = self._bench.parts, self._rows[number]
@@ -85,6 +86,7 @@ class Recording:
                 losses = np.sum([shares.losses or [] for shares in read], axis=0).tolist()
             else:
                 losses = [self._loss_alone(batch, place) for place in range(batch.size)]
+                self.has_true_losses &= can_make_up(losses, self._bench.loss(batch, training=False))
             found += [sample_at(batch, place, loss, outputs.get(place)) for place, loss in enumerate(losses)]
         return found
 

@@ -1,7 +1,7 @@
 """Samples with their losses."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,11 @@ from nbtrain._debug.batches import Batch, inputs_and_target
 from nbtrain._nested import deep_copy
 
 Decode = Callable[[Any], str]
+
+SCORED_ALONE = (
+    "This loss compares the samples of a batch, so the loss of each one alone, which is listed, says little. To rank "
+    "them, make it the mean of a tensor with one value for each sample."
+)
 
 
 @dataclass(repr=False, eq=False)
@@ -61,3 +66,12 @@ def sample_at(batch: Batch, place: int, loss: float, output: Any) -> Sample:
 
 def badness(loss: float) -> float:
     return math.inf if math.isnan(loss) else loss
+
+
+def can_make_up(alone: Sequence[float], whole: float) -> bool:
+    """Whether a batch's loss could be made of means and sums of those that its samples have alone."""
+    if not (finite := [loss for loss in alone if math.isfinite(loss)]) or not math.isfinite(whole):
+        return not math.isfinite(whole)
+    margin = 0.02 * abs(whole) + 1e-6
+    bounds = [count * loss for loss in (min(finite), max(finite)) for count in (1, len(alone))]
+    return min(bounds) - margin <= whole <= max(bounds) + margin

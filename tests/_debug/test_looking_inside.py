@@ -51,6 +51,32 @@ def test_compare_overlays_trainers_branches_and_folders():
         nbtrain.compare(3)
 
 
+def matching(model, batch):
+    """Each sample is to pick its own second view among those of the batch."""
+    return nn.functional.cross_entropy(model(batch[0]) @ model(batch[0] / 2).T, torch.arange(len(batch[0])))
+
+
+def repelling(model, batch):
+    return torch.pdist(model(batch[0])).neg().exp().sum() / len(batch[0])
+
+
+def test_worst_gives_each_samples_part_of_a_contrastive_loss(capsys):
+    trainer, (x, _) = make(plain_net, recipe=matching, loss=None), data(13, 1)
+    pairs = [trainer.model(rows) @ trainer.model(rows / 2).T for rows in x.split(8)]
+    losses, rows = torch.cat([-pair.log_softmax(1).diag() for pair in pairs]).topk(13)
+    worst = trainer.worst(13)
+    assert [sample.index for sample in worst] == rows.tolist()
+    assert [sample.loss for sample in worst] == pytest.approx(losses.tolist(), rel=1e-5)
+    assert not capsys.readouterr().out
+
+
+def test_a_loss_that_has_no_value_for_each_sample_is_named(capsys):
+    trainer = straight(2, model=plain_net, recipe=repelling, loss=None)
+    trainer.worst(), trainer.worst()
+    assert capsys.readouterr().out.count("compares the samples of a batch") == 1
+    assert "compares the samples of a batch" in repr(trainer.inspect(1))
+
+
 def test_worst_counts_class_weights():
     x, y = data(13, 1)
     weight = torch.tensor([1.0, 1.0, 100.0])
