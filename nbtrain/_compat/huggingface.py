@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from nbtrain._nested import TARGET_KEYS, comes_from, unwrap
+from nbtrain._nested import TARGET_KEYS, comes_from, tensors_in, unwrap
 from nbtrain.data import pad_collate
 
 IGNORED = -100  # the label of a token that the loss leaves out
@@ -27,6 +27,29 @@ def base_model(model: nn.Module) -> Any:
 
 def is_transformer(model: nn.Module) -> bool:
     return hasattr(getattr(base_model(model), "config", None), "model_type")
+
+
+def fault_in(inputs: Mapping[str, Any], model: nn.Module, error: Exception) -> str:
+    """Why the model has failed on these inputs, if they have one of the common faults."""
+    ids, labels = inputs.get("input_ids"), inputs.get("labels")
+    if next(tensors_in([value for name, value in inputs.items() if name != "labels"]), None) is None:
+        wanted = getattr(base_model(model), "main_input_name", "input_ids")
+        return f"A batch has no {wanted!r} for the model. Apply its tokenizer or processor to the data first."
+    if isinstance(labels, list | tuple) and any(isinstance(label, str) for label in labels):
+        return "The labels are text. Number the classes from 0, as dataset.class_encode_column() does."
+    if isinstance(ids, torch.Tensor) and ids.dim() == 1:
+        return (
+            "A batch's 'input_ids' are one sample's. The items of a list are taken for batches; to have samples "
+            "batched, pass a collate_fn, or give the list to datasets.Dataset.from_list()."
+        )
+    if isinstance(ids, torch.Tensor) and str(error) == "index out of range in self":
+        rows, largest = len(base_model(model).get_input_embeddings().weight), int(ids.max())
+        if largest >= rows:
+            return (
+                f"A batch has the token {largest}, but the model knows {rows} tokens. Use the model's own tokenizer; "
+                "after adding tokens to it, call model.resize_token_embeddings(len(tokenizer))."
+            )
+    return ""
 
 
 def has_adapters(model: nn.Module) -> bool:

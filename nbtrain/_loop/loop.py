@@ -225,6 +225,8 @@ class Loop:
         loss, lr = values.pop("loss"), rates[0][0]
         if loss < 0 and (text := negative_loss_notice(self._builder.parts.objective.criterion)):
             self._notices.once(text)
+        if norm == 0:
+            self._idle.after_step_without_gradient(groups)
         before, self._last_tick = self._last_tick, time.monotonic()
         seconds = self._last_tick - before
         self.last = StepResult(progress.step, loss, values, lr, norm, update.batch, update.outputs, layers, seconds)

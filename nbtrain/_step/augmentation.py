@@ -51,14 +51,14 @@ class AugmentationWatch:
             hook.remove()
         # If the recipe calls the model's parts itself, only a random draw can tell.
         is_altered = not given[0] if given else random_state() != before
-        if is_altered:
+        if is_altered and len(own) > 1:  # without targets, altering is the task itself, as in denoising
             self.finish()
             who, remedy = f"{type(self._recipe).__name__}.train_step", "give the recipe an eval_step"
             if self._is_a_function:
                 who, remedy = "The recipe's function", "alter it only if model.training"
             self._notices.once(
-                f"{who} alters the batch, and also evaluates, so the scores are for altered data. To score the data "
-                f"as it is, {remedy}."
+                f"{who} alters the batch, and also evaluates, so the scores are for altered data. Unless that is the "
+                f"task, as in diffusion, {remedy}."
             )
 
 

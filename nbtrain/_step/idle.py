@@ -38,6 +38,11 @@ class IdleParameters:
         if self.parameters and len(self._patterns) < 2:
             self._patterns.add(tuple(p.grad is None for group in self._groups for p in group.parameters))
 
+    def after_step_without_gradient(self, groups: Sequence[Group]) -> None:
+        """Backward has not failed if an input takes a gradient, as under gradient checkpointing."""
+        if not any(parameter.requires_grad for group in groups for parameter in group.parameters):
+            self._notices.once("Every parameter is frozen, so nothing trains. Unfreeze some with requires_grad_().")
+
     def end_epoch(self, model: nn.Module) -> None:
         # One that has changed is updated by the forward pass. One of several optimizers may sit out on purpose.
         idle = {p for p, version in self.parameters.items() if p.requires_grad and p._version == version}

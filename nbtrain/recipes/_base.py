@@ -184,7 +184,12 @@ class Recipe:
             keywords = {"epoch": self.trainer.epochs_done + 1, "dataset_size": self._context.samples, "uses_ddp": False}
         elif optimizer_idx is not None and "optimizer_idx" in self._forward.names:
             keywords["optimizer_idx"] = optimizer_idx
-        return self.model(*args, **keywords)
+        try:
+            return self.model(*args, **keywords)
+        except (AttributeError, IndexError, TypeError, ValueError) as error:
+            if not args:
+                self._forward.explain(error, self.model, keywords)
+            raise
 
 
 def bind(recipe: Recipe, context: Context) -> None:

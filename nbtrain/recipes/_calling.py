@@ -63,6 +63,11 @@ class Forward:
                 "floats. Integers may be token ids, so they are not converted for you: use .float() or .astype(float)."
             )
 
+    def explain(self, error: Exception, model: nn.Module, keywords: Mapping[str, Any]) -> None:
+        """Raise a clearer error, if we know what in the inputs has caused this one."""
+        if self._is_transformer and (fault := huggingface.fault_in(keywords, model, error)):
+            raise DatasetError(fault) from error
+
     def with_labels(self, batch: Any) -> Any:
         """A batch whose column "label" is called "labels", if that is the model's name for it."""
         if not isinstance(batch, Mapping) or "labels" in batch or "labels" not in self._inner_names:

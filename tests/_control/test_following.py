@@ -237,3 +237,12 @@ def test_a_subclass_may_set_attributes_before_and_after_it_builds(capsys):
             self.lr = lr
 
     assert Mine(0.1).step().lr == 0.1 and capsys.readouterr().out == ""
+
+
+def test_a_model_that_is_wholly_frozen_is_named_though_its_inputs_take_a_gradient(capsys):
+    trainer = make()
+    trainer.model.register_forward_pre_hook(lambda _, inputs: inputs[0].requires_grad_())
+    trainer.step()
+    trainer.model.requires_grad_(False)
+    trainer.step(2)
+    assert capsys.readouterr().out.count("Every parameter is frozen") == 1

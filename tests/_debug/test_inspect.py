@@ -190,3 +190,13 @@ def test_a_step_that_raises_names_the_layer_and_the_rows():
     with pytest.raises(IndexError):
         trainer.fit(1)
     assert "raises IndexError in the layer '0', for row 11" in repr(trainer.inspect())
+
+
+def test_the_samples_of_a_ctc_loss_count_by_the_length_of_their_targets():
+    def transcribe(model, batch):
+        x, y = batch
+        frames = model(x).log_softmax(1).expand(6, -1, -1)
+        return functional.ctc_loss(frames, torch.tensor([1, 2, 1]).repeat(len(y), 1), torch.full_like(y, 6), y + 1)
+
+    found = straight(2, model=plain_net, recipe=transcribe, loss=None).inspect(2)
+    assert sum(sample.loss for sample in found.samples) / 8 == pytest.approx(found.loss)

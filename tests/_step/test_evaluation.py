@@ -342,3 +342,11 @@ def test_another_seed_gives_predict_other_draws():
     trainer, x = make(AlwaysDropping(4, 3)), data()[0]
     draws = [tuple(trainer.predict(x, seed).flatten().tolist()) for seed in (None, None, 0, 0, 1)]
     assert draws[0] == draws[1] and draws[2] == draws[3] and len(set(draws)) == 3
+
+
+def test_a_step_that_adds_noise_to_data_without_targets_gets_no_notice(capsys):
+    def denoise(model, x):
+        return F.mse_loss(model(x + torch.randn_like(x)), x)
+
+    assert make(nn.Linear(4, 4), data()[0], data()[0], recipe=denoise, loss=None).eval()["loss"] > 0
+    assert not capsys.readouterr().out

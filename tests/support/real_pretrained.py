@@ -206,6 +206,14 @@ def test_what_cannot_be_trained_on_is_named():
         Trainer(tiny_bert(), reviews().train_test_split(2))
     with pytest.raises(DatasetError, match="class label 2, for which the model has no output"):
         Trainer(tiny_bert(), reviews().map(lambda row: {"label": 2})).step()
+    with pytest.raises(DatasetError, match=r"no 'input_ids' for the model\. Apply its tokenizer"):
+        Trainer(tiny_bert(), reviews().select_columns(["text", "label"])).step()
+    with pytest.raises(DatasetError, match="labels are text"):
+        Trainer(tiny_bert(), reviews().remove_columns("label").add_column("label", ["good", "bad"] * 4)).step()
+    with pytest.raises(DatasetError, match="are one sample's"):
+        Trainer(tiny_llama(), [{"input_ids": row, "labels": row} for row in torch.ones(4, 3).long()]).step()
+    with pytest.raises(DatasetError, match="token 40000, but the model knows 30522"):
+        Trainer(tiny_bert(), {"input_ids": torch.full((4, 3), 40000), "labels": torch.ones(4).long()}).step()
     for form in (scipy.sparse.csr_matrix, scipy.sparse.coo_array):
         with pytest.raises(DatasetError, match=r"SciPy sparse matrix.*toarray\(\)"):
             make(train=(form(data()[0].numpy()), data()[1].numpy()))

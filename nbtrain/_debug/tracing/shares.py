@@ -42,6 +42,8 @@ class SampleLosses(Watcher):
                 op.kwargs["reduction"] == "sum",
             )
             target, counted = op.argument(1, "target"), None
+            if op.name == "ctc_loss" and not is_sum:  # its mean is over each target's length too
+                values = values / torch.as_tensor(op.argument(3, "target_lengths")).to(values).clamp(min=1)
             if "ignore_index" in op.kwargs and not target.is_floating_point():
                 counted = self.batch.by_sample(target != op.kwargs["ignore_index"])
         else:
