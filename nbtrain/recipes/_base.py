@@ -186,7 +186,7 @@ class Recipe:
             keywords["optimizer_idx"] = optimizer_idx
         try:
             return self.model(*args, **keywords)
-        except (AttributeError, IndexError, TypeError, ValueError) as error:
+        except Exception as error:
             if not args:
                 self._forward.explain(error, self.model, keywords)
             raise

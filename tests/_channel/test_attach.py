@@ -137,9 +137,9 @@ def test_a_command_is_data_and_never_reaches_a_later_fit(running):
     assert not Path("elsewhere.pth").exists() and trainer.status == "running"
     run.stop()
     thread.join()
-    files.post(folder, session, 0, {"command": ["Press", "stop"]})
+    late = files.post(folder, session, 0, {"command": ["Press", "stop"]})
     *_, thread = running(trainer, steps=60)
-    assert run.wait().status == "finished" and not files.posted(folder)
+    assert run.wait().status == "finished" and not late.exists()
 
 
 def test_the_stop_button_interrupts_the_fit(running):
