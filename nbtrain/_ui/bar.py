@@ -1,10 +1,11 @@
-"""The progress bar of a terminal."""
+"""The progress bar of a terminal, and of a slow rewind that has no panel."""
 
 import sys
 
 from tqdm import tqdm
 
 from nbtrain._control.view import Readout
+from nbtrain._ui import kernel
 
 
 class _Tqdm(tqdm):
@@ -16,9 +17,10 @@ class Bar:
 
     def __init__(self, readout: Readout, *, stays: bool, delay: float = 0) -> None:
         self.seconds = 0.1 if sys.stderr.isatty() or delay else 10.0  # a log file wants few lines
-        self._first = readout.step
+        self._first, self._delay = readout.step, delay
         self._shown: object = None
         self._bar = _Tqdm(
+            file=sys.stderr if stays or kernel.shell() is None else sys.stdout,  # or Jupyter keeps an empty red box
             total=self._total(readout),
             unit="step",
             leave=stays,
@@ -42,7 +44,7 @@ class Bar:
         self._bar.update(readout.step - self._first - self._bar.n)
 
     def write(self, text: str) -> None:
-        self._bar.write(text)
+        (self._bar.write if self._bar.format_dict["elapsed"] >= self._delay else print)(text)
 
     def close(self) -> None:
         self._bar.close()

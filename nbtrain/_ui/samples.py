@@ -17,6 +17,7 @@ Decode = Callable[[Any], str] | None
 _MOST_SAMPLES, _MOST_NUMBERS, _MOST_CHARACTERS = 100, 12, 600
 _WRONG = "color: #e04a40; font-weight: bold"
 _CELL = "text-align: left; white-space: pre-wrap; overflow-wrap: anywhere; max-width: 60em"
+_NUMBER = "text-align: left; white-space: nowrap"
 
 
 def as_html(samples: Sequence[Any], decode: Decode) -> str:
@@ -69,8 +70,13 @@ def _table(samples: Sequence[Any], decode: Decode) -> str:
     }
     columns = {name: cells for name, cells in columns.items() if any(cells)}
     head = "".join(f'<th style="text-align: left">{name}</th>' for name in columns)
-    rows = ("".join(f'<td style="{_CELL}">{cell}</td>' for cell in row) for row in zip(*columns.values(), strict=True))
+    rows = ("".join(map(_cell, row)) for row in zip(*columns.values(), strict=True))
     return f"<table><thead><tr>{head}</tr></thead><tbody>{''.join(f'<tr>{row}</tr>' for row in rows)}</tbody></table>"
+
+
+def _cell(content: str) -> str:
+    is_one_word = len(content) <= 12 and len(content.split()) == 1
+    return f'<td style="{_NUMBER if is_one_word else _CELL}">{content}</td>'
 
 
 def _output(sample: Any, decode: Decode) -> str:

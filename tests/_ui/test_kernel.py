@@ -290,3 +290,11 @@ trainer = make(Greedy(4, 3))""")
     assert kernel.value("activations[0]() is not None")  # for %debug
     kernel.run(going_on)
     assert kernel.value("activations[0]() is None")
+
+
+def test_a_slow_rewind_without_a_panel_shows_a_bar_and_leaves_no_red_box(kernel):
+    kernel.run("trainer = shown(); trainer._controller.snapshots.clock = lambda: 0.0; trainer.step(4)")
+    kernel.run("trainer.model.register_forward_hook(lambda *_: time.sleep(0.6));")
+    streams = kernel.contents(kernel.run("trainer.rewind(3)"), "stream")
+    assert "rewinding" in "".join(stream["text"] for stream in streams)
+    assert {stream["name"] for stream in streams} == {"stdout"}
