@@ -1,6 +1,5 @@
 """Plain attributes that the user assigns between calls, such as a dropout's `p`, so that a rewind can put them back."""
 
-import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -21,6 +20,28 @@ class _Seen(NamedTuple):
     tensors: list[int]  # the ids of those that no state dict has
 
 
+class _Watch:
+    """Tells at little cost whether these objects have gained an attribute, or had a public one or a tensor assigned."""
+
+    def __init__(self, holders: list[Any]) -> None:
+        self._dicts: list[Any] = list(map(vars, holders))
+        self._owners: list[Any] = []  # the dict that has each of `_names`
+        self._names: list[str] = []
+        for own in self._dicts:
+            names = [name for name, value in list(own.items()) if _is_public(name) or torch.is_tensor(value)]
+            buffers = own.get("_buffers")  # TorchScript's are in no dict
+            unsaved = list(own.get("_non_persistent_buffers_set", ())) if isinstance(buffers, dict) else []
+            self._owners += [own] * len(names) + [buffers] * len(unsaved)
+            self._names += names + unsaved
+        self._signature = self._sign()
+
+    def has_changed(self) -> bool:
+        return self._sign() != self._signature
+
+    def _sign(self) -> list[int]:
+        return [*map(len, self._dicts), *map(id, map(dict.get, self._owners, self._names))]
+
+
 class Options:
     """Of the model's layers, the losses, the recipe and a pretrained model's config.
 
@@ -30,8 +51,7 @@ class Options:
     def __init__(self) -> None:
         self._prefixes: dict[int, str] = {}  # of the full names, by a holder's id
         self._seen: dict[int, _Seen] = {}
-        self._dicts: list[dict[str, Any]] = []
-        self._ids: list[int] = []  # of all values in `_dicts`, for a quick look
+        self._watch: _Watch | None = None
         self._first: dict[_Key, tuple[Any, Any]] = {}  # the holder and first value of each that the user has assigned
         self._written_in_calls: set[_Key] = set()
 
@@ -42,9 +62,7 @@ class Options:
             if id(holder) not in seen:
                 self._prefixes[id(holder)] = prefix
                 seen[id(holder)] = self._seen.get(id(holder)) or _look_at(holder)
-        self._seen, self._ids = seen, []
-        self._dicts = [vars(one.holder) for one in seen.values()]
-        self._dicts += [own["_buffers"] for own in self._dicts if type(own.get("_buffers")) is dict]
+        self._seen, self._watch = seen, None
 
     def mark(self) -> None:
         """At the end of a call."""
@@ -102,10 +120,9 @@ class Options:
 
     def _differences(self) -> list[tuple[_Key, _Seen, _Seen]]:
         """Each attribute that has changed since the last look, with its holder as it was and as it is."""
-        ids = list(map(id, itertools.chain.from_iterable(map(dict.values, self._dicts))))
-        if ids == self._ids:
+        if self._watch is not None and not self._watch.has_changed():
             return []
-        before, self._ids = self._seen, ids
+        before, self._watch = self._seen, _Watch([one.holder for one in self._seen.values()])
         self._seen = {holder: _look_at(one.holder) for holder, one in before.items()}
         return [
             ((holder, name), before[holder], now)
@@ -128,9 +145,13 @@ def _holders(objective: Objective) -> Iterator[tuple[str, Any]]:
 
 def _look_at(holder: Any) -> _Seen:
     own = dict(vars(holder))
-    plain = {name: value for name, value in own.items() if name[:1] != "_" and name != "training" and _is_plain(value)}
+    plain = {name: value for name, value in own.items() if _is_public(name) and _is_plain(value)}
     unsaved = [*own.values(), *(getattr(holder, name, None) for name in own.get("_non_persistent_buffers_set", ()))]
     return _Seen(holder, plain, [id(value) for value in unsaved if isinstance(value, torch.Tensor)])
+
+
+def _is_public(name: str) -> bool:
+    return name[:1] != "_" and name != "training"
 
 
 def _is_plain(value: Any) -> bool:
