@@ -83,7 +83,7 @@ class Builder:
                 hardware=hardware,
                 objective=objective,
                 modes=Modes(built),
-                options=Options(),
+                options=Options(is_alone=hardware.ranks.size == 1),
                 data=Sources(),
                 groups=(),
                 target=Target("loss", "min"),

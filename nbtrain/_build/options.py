@@ -1,93 +1,67 @@
-"""Plain attributes that the user assigns between calls, such as a dropout's `p`, so that a rewind can put them back."""
+"""Plain attributes that the user assigns between calls or in hooks, such as a dropout's `p`, so that they are state."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-import torch
-
-from nbtrain._compat.huggingface import is_pretrained
-from nbtrain._nested import unwrap
+from nbtrain._build.holders import Seen, Watch, differing, holders_in, is_plain, is_public, look_at
 from nbtrain._step.objective import Objective
 
 Values = dict[str, list[Any]]  # by an attribute's full name: its value before the user first assigned it, and now
 _Key = tuple[int, str]  # the id of an object, and the name of its attribute
 
 
-class _Seen(NamedTuple):
-    holder: Any
-    plain: dict[str, Any]
-    tensors: list[int]  # the ids of those that no state dict has
-
-
-class _Watch:
-    """Tells at little cost whether these objects have gained an attribute, or had a public one or a tensor assigned."""
-
-    def __init__(self, holders: list[Any]) -> None:
-        self._dicts: list[Any] = list(map(vars, holders))
-        self._owners: list[Any] = []  # the dict that has each of `_names`
-        self._names: list[str] = []
-        for own in self._dicts:
-            names = [name for name, value in list(own.items()) if _is_public(name) or torch.is_tensor(value)]
-            buffers = own.get("_buffers")  # TorchScript's are in no dict
-            unsaved = list(own.get("_non_persistent_buffers_set", ())) if isinstance(buffers, dict) else []
-            self._owners += [own] * len(names) + [buffers] * len(unsaved)
-            self._names += names + unsaved
-        self._signature = self._sign()
-
-    def has_changed(self) -> bool:
-        return self._sign() != self._signature
-
-    def _sign(self) -> list[int]:
-        return [*map(len, self._dicts), *map(id, map(dict.get, self._owners, self._names))]
-
-
 class Options:
-    """Of the model's layers, the losses, the recipe and a pretrained model's config.
+    """One that the model writes itself is left alone. It may describe a cache, which cannot be put back with it."""
 
-    An attribute that the model writes itself is left alone. It may describe a cache, which cannot be put back with it.
-    """
-
-    def __init__(self) -> None:
+    def __init__(self, *, is_alone: bool) -> None:
+        self._is_alone = is_alone  # ranks may each give an attribute a value of their own, so theirs are not followed
         self._prefixes: dict[int, str] = {}  # of the full names, by a holder's id
-        self._seen: dict[int, _Seen] = {}
-        self._watch: _Watch | None = None
+        self._seen: dict[int, Seen] = {}
+        self._watch: Watch | None = None
         self._first: dict[_Key, tuple[Any, Any]] = {}  # the holder and first value of each that the user has assigned
-        self._written_in_calls: set[_Key] = set()
+        self._written_by_model: set[_Key] = set()
 
     def follow(self, objective: Objective) -> None:
         """To be called when the layers have changed."""
         self._prefixes, seen = {}, {}
-        for prefix, holder in _holders(objective):
+        for prefix, holder in holders_in(objective):
             if id(holder) not in seen:
                 self._prefixes[id(holder)] = prefix
-                seen[id(holder)] = self._seen.get(id(holder)) or _look_at(holder)
+                seen[id(holder)] = self._seen.get(id(holder)) or look_at(holder)
         self._seen, self._watch = seen, None
 
     def mark(self) -> None:
-        """At the end of a call."""
-        self._written_in_calls.update(key for key, _, _ in self._differences())
+        """The user's code is about to run. What has changed until now is the model's doing."""
+        for before, now in self._changed_holders():
+            tensors = [name for name, tensor in now.tensors.items() if tensor != before.tensors.get(name)]
+            self._written_by_model.update((id(now.holder), n) for n in (*differing(before.plain, now.plain), *tensors))
 
     def take_assignments(self) -> Values:
         """Those that have been made since `mark`."""
         values = {}
-        for key, before, now in self._differences():
-            if key in self._first or (key not in self._written_in_calls and before.tensors == now.tensors):
-                _, first = self._first.setdefault(key, (now.holder, before.plain[key[1]]))
-                values[self._name(key)] = [first, now.plain[key[1]]]
+        for before, now in self._changed_holders() if self._is_alone else ():
+            for name in differing(before.plain, now.plain):
+                key = id(now.holder), name
+                if key in self._first or (key not in self._written_by_model and before.tensors == now.tensors):
+                    _, first = self._first.setdefault(key, (now.holder, before.plain[name]))
+                    values[self._name(key)] = [first, now.plain[name]]
         return values
+
+    def unsaved(self) -> list[str]:
+        """The names of the public attributes that the model writes itself."""
+        keys = self._written_by_model - self._first.keys()
+        return sorted(self._name(key) for key in keys if key[0] in self._seen and is_public(key[1]))
 
     def state(self) -> Values:
         """Those that are not as they were at first."""
         values = {}
         for key, (holder, first) in self._first.items():
-            if key[0] in self._seen and _is_plain(now := vars(holder).get(key[1])) and now != first:
+            if key[0] in self._seen and is_plain(now := vars(holder).get(key[1])) and now != first:
                 values[self._name(key)] = [first, now]
         return values
 
     def put(self, state: Values) -> None:
         for (_, name), (holder, first) in self._first.items():
-            if _is_plain(vars(holder).get(name)):  # and has not become a parameter, say
+            if is_plain(vars(holder).get(name)):  # and has not become a parameter, say
                 vars(holder)[name] = first
         self.assign(state)
 
@@ -116,45 +90,16 @@ class Options:
 
     def _find(self, full_name: str) -> _Key | None:
         keys = ((holder, full_name[len(p) :]) for holder, p in self._prefixes.items() if full_name.startswith(p))
-        return next((key for key in keys if _is_plain(vars(self._seen[key[0]].holder).get(key[1]))), None)
+        return next((key for key in keys if is_plain(vars(self._seen[key[0]].holder).get(key[1]))), None)
 
-    def _differences(self) -> list[tuple[_Key, _Seen, _Seen]]:
-        """Each attribute that has changed since the last look, with its holder as it was and as it is."""
+    def _changed_holders(self) -> list[tuple[Seen, Seen]]:
+        """Each as it was at the last look and as it is; or none, if nothing has changed."""
         if self._watch is not None and not self._watch.has_changed():
             return []
-        before, self._watch = self._seen, _Watch([one.holder for one in self._seen.values()])
-        self._seen = {holder: _look_at(one.holder) for holder, one in before.items()}
-        return [
-            ((holder, name), before[holder], now)
-            for holder, now in self._seen.items()
-            for name, value in now.plain.items()
-            if (old := before[holder].plain.get(name, value)) is not value and old != value
-        ]
+        before, self._watch = self._seen, Watch([one.holder for one in self._seen.values()])
+        self._seen = {holder: look_at(one.holder) for holder, one in before.items()}
+        return list(zip(before.values(), self._seen.values(), strict=True))
 
 
-def _holders(objective: Objective) -> Iterator[tuple[str, Any]]:
-    roots = {"": unwrap(objective.model)} | {f"loss {n}:": one for n, one in enumerate(objective.criteria())}
-    for start, root in roots.items():
-        for name, module in root.named_modules():
-            prefix = start + (f"{name}." if name else "").replace("_orig_mod.", "")
-            yield prefix, module
-            if is_pretrained(module) and hasattr(config := vars(module).get("config"), "__dict__"):
-                yield f"{prefix}config.", config
-    yield "recipe:", objective.recipe
-
-
-def _look_at(holder: Any) -> _Seen:
-    own = dict(vars(holder))
-    plain = {name: value for name, value in own.items() if _is_public(name) and _is_plain(value)}
-    unsaved = [*own.values(), *(getattr(holder, name, None) for name in own.get("_non_persistent_buffers_set", ()))]
-    return _Seen(holder, plain, [id(value) for value in unsaved if isinstance(value, torch.Tensor)])
-
-
-def _is_public(name: str) -> bool:
-    return name[:1] != "_" and name != "training"
-
-
-def _is_plain(value: Any) -> bool:
-    if type(value) is tuple:
-        return all(map(_is_plain, value))
-    return type(value) in (bool, int, float, str) or isinstance(value, np.number)
+def is_of_a_loss(full_name: str) -> bool:
+    return full_name.startswith("loss ")

@@ -52,6 +52,23 @@ def fault_in(inputs: Mapping[str, Any], model: nn.Module, error: Exception) -> s
     return ""
 
 
+def merged_adapters(model: nn.Module) -> dict[str, list[str]]:
+    """Those that PEFT has added into each layer's own weights. Its state dict does not say."""
+    return {name: list(merged) for name, merged in _lists_of_merged(model) if merged}
+
+
+def put_merged_adapters(model: nn.Module, merged: Mapping[str, list[str]] | None) -> None:
+    """For weights that have just been loaded. None: their file does not say."""
+    for name, own in _lists_of_merged(model) if merged is not None else ():
+        own[:] = (merged or {}).get(name, [])
+
+
+def _lists_of_merged(model: nn.Module) -> Iterator[tuple[str, list[str]]]:
+    for name, module in unwrap(model).named_modules():
+        if type(merged := vars(module).get("merged_adapters")) is list:
+            yield name.replace("_orig_mod.", ""), merged
+
+
 def has_adapters(model: nn.Module) -> bool:
     return any(comes_from(module, "peft") for module in model.modules())
 

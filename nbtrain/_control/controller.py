@@ -59,14 +59,17 @@ class Controller:
         self.claim = Claim(builder, self.driver)
         activity, snapshots, shared = self.activity, self.snapshots, (self.activity, self.inbox, self.driver)
         self.saving = saving = Saving(builder, loop, files, snapshots, dispatcher, activity, notices)
-        follower, self.by_hand = Follower(builder, loop, files, notices), HandChanges(builder, loop, snapshots)
+        follower = Follower(builder, loop, files, notices)
+        self.by_hand = HandChanges(builder, loop, snapshots, notices)
         self._loader = Loader(builder, loop, files, snapshots, self.by_hand, notices)
         self.requests = Requests(
             builder, loop, dispatcher, follower, self.by_hand, saving, activity, self.inbox, notices
         )
         travel = Travel(builder, loop, files, snapshots, saving, follower, *shared)
         self._best = BestModel(loop, files, snapshots, saving, travel, notices)
-        self.rewinder = Rewinder(builder, loop, files, snapshots, saving, travel, self._best, activity, notices)
+        self.rewinder = Rewinder(
+            builder, loop, files, snapshots, saving, travel, self._best, self.by_hand, activity, notices
+        )
         calls = Calls(builder, loop, dispatcher, files, saving, self.requests, self.rewinder, *shared, notices)
         self._training = Training(builder, loop, dispatcher, snapshots, self.requests, calls, *shared)
         self.visits = Visits(travel)

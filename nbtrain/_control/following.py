@@ -69,6 +69,10 @@ class Follower:
         self._loop.follow_batch_size(builder.parts.data.train)
         self._loop.record_edit("change", values)
 
+    def unsaved_attributes(self) -> list[str]:
+        """Those that training has changed, and that no snapshot holds."""
+        return self._builder.parts.options.unsaved()
+
     def _follow_settings(self, *, by_hook: bool) -> Edit | None:
         builder, draft, old = self._builder, self._builder.draft, self._builder.parts
         if not (changed := draft.changes()):

@@ -92,7 +92,8 @@ def _compare_with_schedules(parts: Parts, progress: Progress, more: dict[Unit, i
             then = "its last value is held" if holds else "it goes on as torch defines it"
             notices.say(f"{laid_out} and this call ends at {end}; past its end {then}.")
         elif end < 0.75 * length:
-            notices.once(f"{laid_out}, but this call ends at {end}. Set epochs= to match.")
+            remedy = "Unless you will train on, build the trainer with epochs= to match."
+            notices.once(f"{laid_out}, but this call ends at {end}. {remedy}")
 
     for group in parts.groups:
         counted: Unit = "steps" if group.per_update else "epochs"

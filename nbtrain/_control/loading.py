@@ -11,6 +11,7 @@ from nbtrain._build.builder import Builder
 from nbtrain._build.data_edits import DataEdits
 from nbtrain._build.parts import Parts
 from nbtrain._build.settings import LOCAL, adoptable
+from nbtrain._compat.huggingface import put_merged_adapters
 from nbtrain._config import TrainerConfig
 from nbtrain._config.fields import LIVE
 from nbtrain._control.rewind.by_hand import HandChanges
@@ -20,7 +21,7 @@ from nbtrain._loop.loop import Loop
 from nbtrain._notices import Notices
 from nbtrain._scratch import copy_aside
 from nbtrain._step import switching
-from nbtrain._store import optimizer_state
+from nbtrain._store import optimizer_state, outline
 from nbtrain._store.exporting import layout
 from nbtrain._store.files import Files, PathLike
 from nbtrain._store.lines import Line
@@ -144,6 +145,7 @@ class Loader:
             if any(name.startswith("EMA") for name in missing):
                 notes.append("So the model has the averaged weights. To go on from the trained ones, add EMA again.")
         notes += [loop.follow_batch_size(parts.data.train), *_layout_notes(parts, own["layout"])]
+        notes.append(outline.difference(parts.objective, own.get("outline", {})))
         if parts.data.is_missing:
             notes.append(str(editing_data.missing_data(builder)))
         return _Resumed(config, Line.in_file(own), notes, {k: v for k, v in before_hooks.items() if k not in in_code})
@@ -204,6 +206,7 @@ class Loader:
         model = self._builder.parts.objective.model
         put_weights(model, match, saved.path)
         set_reduction_factor(model, saved.contents.get("r"))
+        put_merged_adapters(model, (saved.own or {}).get("merged"))
 
     def take_best_loss(self, path: PathLike) -> None:
         bests = sorted(file for file in model_files(Path(path).expanduser()) if file.name.startswith("best_model."))

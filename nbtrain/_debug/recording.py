@@ -10,7 +10,7 @@ import numpy as np
 
 from nbtrain._debug.batches import Batch, axis_of
 from nbtrain._debug.bench import Bench, to_minimise
-from nbtrain._debug.samples import Sample, badness, can_make_up, sample_at
+from nbtrain._debug.samples import Sample, badness, can_make_up, sample_at, without_empty
 from nbtrain._debug.tracing.births import Birth, Births
 from nbtrain._debug.tracing.shares import Layers, SampleLosses
 from nbtrain._debug.tracing.tracer import Tracer
@@ -86,7 +86,9 @@ class Recording:
                 losses = np.sum([shares.losses or [] for shares in read], axis=0).tolist()
             else:
                 losses = [self._loss_alone(batch, place) for place in range(batch.size)]
-                self.has_true_losses &= can_make_up(losses, self._bench.loss(batch, training=False))
+                whole = self._bench.loss(batch, training=False)
+                self.has_true_losses &= can_make_up(losses, whole)
+                losses = without_empty(losses, whole)
             found += [sample_at(batch, place, loss, outputs.get(place)) for place, loss in enumerate(losses)]
         return found
 

@@ -75,3 +75,8 @@ def can_make_up(alone: Sequence[float], whole: float) -> bool:
     margin = 0.02 * abs(whole) + 1e-6
     bounds = [count * loss for loss in (min(finite), max(finite)) for count in (1, len(alone))]
     return min(bounds) - margin <= whole <= max(bounds) + margin
+
+
+def without_empty(alone: Sequence[float], whole: float) -> list[float]:
+    """In a batch whose loss is finite, a sample with NaN alone is a mean over nothing, and adds nothing."""
+    return [0.0 if math.isnan(loss) and math.isfinite(whole) else loss for loss in alone]

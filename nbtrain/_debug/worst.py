@@ -3,12 +3,13 @@
 import contextlib
 import copy
 import heapq
+import math
 from typing import Any
 
 from nbtrain._build.parts import Parts
 from nbtrain._debug.batches import Batch, axis_of
 from nbtrain._debug.bench import Bench
-from nbtrain._debug.samples import SCORED_ALONE, Sample, badness, can_make_up, sample_at
+from nbtrain._debug.samples import SCORED_ALONE, Sample, badness, can_make_up, sample_at, without_empty
 from nbtrain._debug.tracing.shares import SampleLosses
 from nbtrain._notices import Notices
 from nbtrain._step.evaluation import BeforeBatch
@@ -69,12 +70,19 @@ class _Scorer:
         parts = self._parts
         if self._needs_the_batch and (scored := _within_batch(parts, batch)):
             return scored
-        alone = [_alone(parts, batch, place, source) for place in range(batch.size)]
-        if self._is_decided or batch.size == 1:
+        try:
+            alone = [_alone(parts, batch, place, source) for place in range(batch.size)]
+        except Exception:  # the model may take batches of only one size
+            if not (scored := _within_batch(parts, batch)):
+                raise
+            return scored
+        losses = [loss for loss, *_ in alone]
+        if batch.size == 1 or (self._is_decided and not any(map(math.isnan, losses))):
             return alone
-        self._is_decided = True
         whole = _loss_of(parts, parts.evaluator.score_batch(batch.value, batch.size))
-        if can_make_up([loss for loss, *_ in alone], whole):
+        alone = [(loss, *one[1:]) for loss, one in zip(without_empty(losses, whole), alone, strict=True)]
+        was_decided, self._is_decided = self._is_decided, True
+        if was_decided or can_make_up(losses, whole):
             return alone
         if scored := _within_batch(parts, batch):
             self._needs_the_batch = True

@@ -90,7 +90,11 @@ class Loop:
         parts = self._builder.parts
         if self._dispatcher is not None and (listeners := parts.listeners[hook]):
             seed_all(derive(parts.seed, hook), self.progress.step, parts.hardware.accelerators)
-            self._dispatcher.fire(listeners)
+            parts.options.mark()
+            try:
+                self._dispatcher.fire(listeners)
+            finally:
+                parts.options.take_assignments()  # no edit, since a replay fires the hook again
             self._builder.follow_model()
 
     def restart_clock(self) -> None:

@@ -23,9 +23,14 @@ from nbtrain._step.objective import Objective
 from nbtrain._step.outputs import is_ambiguous, joined, on_cpu
 from nbtrain._step.undo import Undo
 from nbtrain.data._sources import Source
+from nbtrain.recipes._base import has_unclear_targets
 
 Batches = Generator[tuple[int, Any, int], None, None]
 BeforeBatch = Callable[[], None]  # lets the caller show progress, or end the pass by raising
+_LAST_ITEM = (
+    "metrics= takes a batch's last item for the targets. If they are another item, put that last, or compute the "
+    "metric in your step and return it beside the loss."
+)
 
 
 class Evaluator:
@@ -39,7 +44,7 @@ class Evaluator:
         averages: Sequence[switching.Average] = (),
     ) -> None:
         self._objective, self._groups, self._hardware, self._seed = objective, groups, hardware, seed
-        self._averages = averages
+        self._averages, self._notices = averages, notices
         self._watch = AugmentationWatch(objective.recipe, notices)
 
     @contextlib.contextmanager
@@ -141,6 +146,8 @@ class Evaluator:
                 others = [(dict(logged), samples)]
                 logged.clear()
                 if metrics.names:
+                    if has_unclear_targets(objective.recipe, batch):
+                        self._notices.once(_LAST_ITEM)
                     pair = objective.metric_inputs(batch, results[0].outputs)
                     others += metrics.averaged(*pair, samples, objective.criterion)
                     if ranks.size == 1:

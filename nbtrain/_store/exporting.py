@@ -18,6 +18,7 @@ from nbtrain._config.values import has_stand_in, jsonable
 from nbtrain._history import History
 from nbtrain._loop.progress import Progress
 from nbtrain._step.groups import Group
+from nbtrain._store import outline
 from nbtrain._store.base import Base
 from nbtrain._store.lines import Line
 from nbtrain._store.state import State
@@ -70,6 +71,7 @@ class Exporter:
             "before_hooks": self._builder.draft.before_hooks,
             "target": [parts.target.name, parts.target.sign],
             "layout": layout(parts),
+            "outline": outline.of(parts.objective) if line.has_changed_model else {},
             "has_own_optimizer": self._has_own_optimizer(),
         }
         return {"nbtrain": {KEY: summarised(own, line.history).as_json(), **own}, **contents}

@@ -43,6 +43,11 @@ class Line:
         history.events = [event for event in history.events if event.step <= step]
         return Line(history, self.edits[: snapshot.edits])
 
+    @property
+    def has_changed_model(self) -> bool:
+        """Whether layers or weights were changed by hand."""
+        return any(edit.kind == "change" and {"layers", "weights"} & set(edit.values["others"]) for edit in self.edits)
+
     def before_changes_at(self, step: int) -> "Line":
         """Without what the user changed by hand once this step was done, and all later edits."""
         changes = (n for n, edit in enumerate(self.edits) if edit.step >= step and edit.kind == "change")

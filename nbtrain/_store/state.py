@@ -8,6 +8,7 @@ import torch
 
 from nbtrain._build.parts import Parts
 from nbtrain._build.settings import OF_THE_LINE
+from nbtrain._compat.huggingface import merged_adapters, put_merged_adapters
 from nbtrain._config import TrainerConfig
 from nbtrain._config.fields import LATER
 from nbtrain._loop.loop import Loop
@@ -42,6 +43,7 @@ def capture(parts: Parts, loop: Loop) -> State:
             "modes": parts.modes.current(),
             "trainable": parts.modes.changed_flags(),
             "options": parts.options.state(),
+            "merged": merged_adapters(model),
             "knobs": {name: knob.edited for name, knob in parts.knobs.items() if knob.edited is not None},
             "parts": of_parts,
             "on_device": {name: _on_device(of_parts[name]) for name in of_parts if parts.hardware.accelerators},
@@ -89,7 +91,9 @@ def restore(parts: Parts, loop: Loop, state: Mapping[str, Any], last: StepResult
     for name, knob in parts.knobs.items():  # before the weights, in case a knob writes to a buffer
         if own["knobs"].get(name) != knob.edited:
             knob.turn(own["knobs"].get(name))
-    parts.options.put(own.get("options", {}))
+    if "options" in own:
+        parts.options.put(own["options"])
+    put_merged_adapters(model, own.get("merged"))
     unwrap(model).load_state_dict(match.fitting, strict=False)
     set_reduction_factor(model, state["r"])
     parts.modes.put(own["modes"])

@@ -68,9 +68,10 @@ def match_weights(model: nn.Module, weights: Mapping[str, Any]) -> Match:
         if name not in theirs:
             if not name.endswith("num_batches_tracked"):  # torch 0.4 had none
                 match.missing.append(name)
+        elif name.endswith("_extra_state"):  # it may have any form, and is handed over where weights are copied in
+            match.fitting[own_name] = deep_copy(theirs[name])
         elif theirs[name] is ... or _shape(value) in (None, _shape(theirs[name])):
-            is_kept_by_model = name.endswith("_extra_state")  # weights are copied in, but this is handed over
-            match.fitting[own_name] = deep_copy(theirs[name]) if is_kept_by_model else theirs[name]
+            match.fitting[own_name] = theirs[name]
         else:
             match.misshapen.append(f"{name} is {_shape(theirs[name])} in the file and {_shape(value)} in the model")
     vars(match.fitting).update(getattr(weights, "__dict__", {}))

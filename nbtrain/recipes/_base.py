@@ -202,6 +202,14 @@ def bind(recipe: Recipe, context: Context) -> None:
         recipe._study_model()
 
 
+def has_unclear_targets(recipe: Recipe, batch: Any) -> bool:
+    """Whether the user's own step is given several items that are no inputs of the model."""
+    if type(batch) not in (tuple, list) or len(batch) < 3 or users_step(recipe) is None:
+        return False
+    is_default = type(recipe).metric_inputs.__module__.startswith("nbtrain.")
+    return is_default and not recipe._forward.can_take(len(batch) - 1)
+
+
 def start_run(recipe: Recipe) -> None:
     recipe._forget_run()
 

@@ -52,6 +52,10 @@ class Forward:
             return tuple(inputs), {}
         return tuple(inputs[: self._positional]), {}
 
+    def can_take(self, inputs: int) -> bool:
+        """Whether so many items of a batch could all be the model's inputs."""
+        return self.any_number or inputs <= self._positional
+
     def check_features(self, features: Any) -> None:
         if (
             self._first_layer

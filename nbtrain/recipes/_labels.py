@@ -50,6 +50,11 @@ def _check_form(criterion: Any, outputs: torch.Tensor, targets: torch.Tensor) ->
             )
     elif outputs.dim() < 2:
         return
+    elif outputs.dim() > 2 and targets.shape == outputs.shape[:-1] != (len(outputs), *outputs.shape[2:]):
+        raise DatasetError(
+            f"The model's outputs have shape {tuple(outputs.shape)} and the labels {shape}, but {name} needs the "
+            "classes on the second axis. Return outputs.movedim(-1, 1)."
+        )
     elif outputs.shape[1] == 1:
         raise DatasetError(
             f"The model gives one output for each sample, so {name} has nothing to choose between. Give it one for "

@@ -30,7 +30,7 @@ def test_a_rewind_says_which_attribute_it_has_put_back_and_inspect_puts_none_bac
     trainer.rewind(6)
     assert trainer.model[3].p == 0.6 and not capsys.readouterr().out
     trainer.rewind(2)
-    assert capsys.readouterr().out == "Your later changes stay with the branch: 3.p is 0.3.\n"
+    assert capsys.readouterr().out == "Your later changes stay with the branch, so here 3.p is 0.3.\n"
 
 
 @pytest.mark.parametrize(("built", "loaded"), [(0.3, 0.6), (0.6, 0.6), (0.1, 0.1)])
@@ -100,3 +100,89 @@ def test_what_a_forward_pass_writes_between_calls_is_no_change_by_hand(layer, ca
     trainer.rewind(3)
     assert not capsys.readouterr().out
     assert_same_run(trainer, straight(3, model=build))
+
+
+def test_an_assignment_that_no_step_has_used_goes_along_with_a_rewind(capsys):
+    trainer = make()
+    trainer.step(8)
+    trainer.model[3].p = 0.6
+    trainer.rewind(6)
+    trainer.rewind(4)
+    trainer.step(4)
+    assert_same_run(trainer, changed_at_4())
+    assert not capsys.readouterr().out
+    trainer.rewind(2)
+    assert trainer.model[3].p == 0.3
+
+
+def test_what_a_hook_assigns_is_resumed_and_rewound(capsys):
+    def annealed(**options):
+        return make(callbacks={"on_epoch_end": lambda t: setattr(t.model[3], "p", t.model[3].p + 0.1)}, **options)
+
+    trainer = annealed()
+    trainer.step(13)
+    resumed = annealed()
+    resumed.load(trainer.save("run.pth"))
+    resumed.step(5)
+    assert_same_run(resumed, straight(18, annealed))
+    capsys.readouterr()
+    trainer.rewind(7)
+    assert_same_run(trainer, straight(7, annealed))
+    assert not capsys.readouterr().out
+
+
+class Recurrent(nn.Linear):
+    def __init__(self, config=None):
+        super().__init__(4, 3)
+        self.hidden = None
+
+    def forward(self, x):
+        outputs = super().forward(x) + (0 if self.hidden is None else self.hidden)
+        self.hidden = outputs.detach().mean(0)
+        return outputs
+
+
+class SavedRecurrent(Recurrent):
+    def get_extra_state(self):
+        return self.hidden
+
+    def set_extra_state(self, hidden):
+        self.hidden = hidden
+
+
+@pytest.mark.parametrize(("kind", "reached"), [(Recurrent, 0), (SavedRecurrent, 3)])
+def test_a_hidden_state_is_rewound_as_extra_state_and_named_otherwise(kind, reached, capsys):
+    trainer = make(lambda config: kind())
+    trainer._controller.snapshots.clock = lambda: 0.0
+    trainer.step(4)
+    trainer.rewind(3)
+    assert trainer.total_steps_done == reached
+    assert ("state in hidden belongs in a buffer" in capsys.readouterr().out) == (kind is Recurrent)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        (lambda t: t.model.__setitem__(2, nn.Tanh()), "the layer 2"),
+        (lambda t: setattr(t.criterion, "weight", torch.ones(3)), "the class weights of loss 0"),
+    ],
+)
+def test_a_load_names_a_change_that_no_checkpoint_holds_until_it_is_made_again(change, named, capsys):
+    first, second = make(), make()
+    first.step(2)
+    change(first)
+    first.step(2)
+    second.load(path := first.save("run.pth"))
+    assert f"differs from this one in {named}." in capsys.readouterr().out
+    change(second)
+    second.load(path)
+    assert "differs" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("target", ["loss", "accuracy"])
+def test_a_changed_loss_is_named_if_it_picks_the_best_model(target, capsys):
+    trainer = make(metrics=["accuracy"], target_loss=target)
+    trainer.fit(1)
+    trainer.criterion.label_smoothing = 0.2
+    trainer.step()
+    assert ("The loss has changed" in capsys.readouterr().out) == (target == "loss")

@@ -117,3 +117,20 @@ def test_find_lr_says_when_its_curve_says_nothing(seed, capsys):
     assert trainer.find_lr().suggestion and not capsys.readouterr().out
     trainer.fit(8)
     assert trainer.find_lr().suggestion is None and "no suggestion" in capsys.readouterr().out
+
+
+def test_a_sample_that_has_nothing_to_score_is_not_the_worst():
+    def over_positives(outputs, y):
+        return outputs[y > 0].square().mean()
+
+    trainer = straight(2, model=plain_net, loss=over_positives)
+    assert all(sample.target > 0 and sample.loss > 0 for sample in trainer.worst(3))
+    assert trainer.inspect(1).samples[0].loss > 0
+
+
+def test_worst_takes_a_model_that_needs_its_batch_size():
+    model = Net(lambda m, x: m.layer(x.view(8, 4)), layer=nn.Linear(4, 3))
+    x, y = data(16)
+    trainer = make(model, (x, y), (x, y), loss=lambda outputs, y: nn.functional.cross_entropy(outputs, y))
+    losses = nn.functional.cross_entropy(model.layer(x), y, reduction="none")
+    assert [sample.index for sample in trainer.worst(3)] == losses.topk(3).indices.tolist()

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
-from nbtrain import ConfigError, Recipe
+from nbtrain import ConfigError, DatasetError, Recipe
 from support import assert_equal, assert_same_run, data, make, plain_net, straight
 
 
@@ -350,3 +350,20 @@ def test_a_step_that_adds_noise_to_data_without_targets_gets_no_notice(capsys):
 
     assert make(nn.Linear(4, 4), data()[0], data()[0], recipe=denoise, loss=None).eval()["loss"] > 0
     assert not capsys.readouterr().out
+
+
+@pytest.mark.parametrize("inputs", [1, 2])
+def test_metrics_say_which_item_they_score_when_several_could_be_the_targets(inputs, capsys):
+    def step(model, batch):
+        outputs = model(*batch[:inputs])
+        return outputs, {"loss": F.cross_entropy(outputs, batch[-1])}
+
+    (x, y), model = data(), nn.Bilinear(4, 4, 3) if inputs == 2 else nn.Linear(4, 3)
+    make(model, (x, x, y), (x, x, y), recipe=step, loss=None, metrics=["accuracy"]).eval()
+    assert capsys.readouterr().out.count("takes a batch's last item") == (inputs == 1)
+
+
+def test_classes_on_the_last_axis_are_named():
+    tokens = torch.randint(20, (16, 12))
+    with pytest.raises(DatasetError, match=r"classes on the second axis\. Return outputs\.movedim"):
+        make(nn.Embedding(20, 20), (tokens, tokens), None).step()

@@ -411,3 +411,22 @@ def test_a_rewind_crosses_a_larger_vocabulary_both_ways():
     trainer.switch(0)
     trainer.rewind(6)
     assert (model.config.vocab_size, trainer.step().loss) == (60, losses[6])
+
+
+@pytest.mark.parametrize("merge", ["merge_adapter", "merge_and_unload"])
+def test_a_rewind_and_a_load_undo_a_merge(merge):
+    def adapted(config):
+        return peft.get_peft_model(plain_net(), peft.LoraConfig(r=2, target_modules=["0", "2"]))
+
+    trainer = make(adapted, lr=0.1)
+    trainer.step(8)
+    path, loss = trainer.save(), trainer.eval()["loss"]
+    getattr(trainer.model, merge)()
+    trainer.rewind(6)
+    assert_same_run(trainer, straight(6, model=adapted, lr=0.1))
+    trainer.model.merge_adapter()
+    fresh = make(adapted, lr=0.1)
+    fresh.load(trainer.save("merged.pth"))
+    assert fresh.eval() == trainer.eval()
+    trainer.load(path)
+    assert trainer.eval()["loss"] == loss

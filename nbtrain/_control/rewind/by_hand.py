@@ -7,8 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbtrain._build.builder import Builder
+from nbtrain._build.options import Values, is_of_a_loss
 from nbtrain._build.settings import OF_THE_LINE
 from nbtrain._loop.loop import Loop
+from nbtrain._notices import Notices
 from nbtrain._store.snapshots import Snapshots
 from nbtrain.io._plain import is_savable
 
@@ -18,14 +20,18 @@ _SETTINGS = operator.itemgetter(*OF_THE_LINE)
 
 
 class HandChanges:
-    def __init__(self, builder: Builder, loop: Loop, snapshots: Snapshots) -> None:
-        self._builder, self._loop, self._snapshots = builder, loop, snapshots
+    def __init__(self, builder: Builder, loop: Loop, snapshots: Snapshots, notices: Notices) -> None:
+        self._builder, self._loop, self._snapshots, self._notices = builder, loop, snapshots, notices
+        self._untried: Values = {}  # the attributes that no step has been made with yet
+        self._untried_at = 0  # the step at which they wait
         self._seen: dict[str, Any] | None = None
 
     def mark(self) -> None:
         """The run is left to the user as it now is."""
         self._seen = self._look()
         self._builder.parts.options.mark()
+        if self._loop.progress.step != self._untried_at:
+            self._untried = {}
 
     @contextlib.contextmanager
     def unnoticed(self) -> Iterator[None]:
@@ -41,8 +47,7 @@ class HandChanges:
         """Record what has changed since `mark`."""
         parts, before, now = self._builder.parts, self._seen, self._look()
         self._seen = now
-        # Ranks must record the same edits, and each may have given an attribute a value of its own.
-        options = parts.options.take_assignments() if parts.hardware.ranks.size == 1 else {}
+        options = parts.options.take_assignments()
         if before is None or not (options or _differs(before, now)):
             return
         names = [name for name in before if _differs(before[name], now[name])]
@@ -56,8 +61,24 @@ class HandChanges:
             values["optimizer options"] = [[_numbers_in(part) for part in own] for own in now["optimizer options"]]
         if options:
             values["options"] = options
+            self._follow_options({} if "layers" in names else options)  # those may describe the new layers
         others = [name for name in names if name not in values and not (name == "weights" and "layers" in names)]
         self.record_change(values, others)
+
+    def _follow_options(self, options: Values) -> None:
+        parts, progress = self._builder.parts, self._loop.progress
+        self._untried, self._untried_at = {**self._untried, **options}, progress.step
+        if parts.target.name == "loss" and progress.best is not None and any(map(is_of_a_loss, options)):
+            self._notices.once(
+                "The loss has changed, but the best model and early stopping still compare it with its earlier values. "
+                "To go by a score that has not changed, assign a metric's name to trainer.config.target_loss."
+            )
+
+    def change_for_new_line(self) -> dict[str, Any] | None:
+        """Attributes that were assigned after the last step are meant for what follows a rewind, so they go along."""
+        options, self._untried_at = self._builder.parts.options, self._loop.progress.step
+        lacking = {name: pair for name, pair in self._untried.items() if options.value_of(name) not in (None, pair[1])}
+        return {"options": lacking, "others": [], "token": ""} if lacking else None
 
     def record_change(self, values: dict[str, Any], others: list[str]) -> None:
         """`others` names changes that no replay can make. A token tells two such edits apart."""

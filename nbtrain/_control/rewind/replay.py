@@ -7,6 +7,7 @@ from nbtrain._control.activity import Call
 from nbtrain._control.commands import STOP, End, Inbox
 from nbtrain._control.driver import Next
 from nbtrain._control.following import Follower
+from nbtrain._errors import some
 from nbtrain._loop.loop import Loop
 from nbtrain._store.lines import Line
 from nbtrain._store.snapshots import Snapshot
@@ -77,6 +78,8 @@ class Replay:
                 rates = self._line.history["lr"]
                 rate = rates[step - self._line.history.steps("lr")[0]]
                 cause = "a weight, the data or the code has changed since, or your code has its own random generator"
+                if unsaved := self._follower.unsaved_attributes():
+                    cause = f"{cause}, or the model's own state in {some(unsaved, 3)} belongs in a buffer"
                 cause = cause if rate == last.lr else f"its rate was {rate:.3g} and is now {last.lr:.3g}"
                 self.fail(f"it was {then:.6g} and is now {now:.6g}, so {cause}" if rate == last.lr else cause)
                 return

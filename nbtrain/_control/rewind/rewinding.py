@@ -10,10 +10,12 @@ from typing import Any, Literal
 from nbtrain._build.builder import Builder
 from nbtrain._control.activity import Activity
 from nbtrain._control.rewind.best import BestModel
+from nbtrain._control.rewind.by_hand import HandChanges
 from nbtrain._control.rewind.replay import Replay
 from nbtrain._control.rewind.travel import Travel
 from nbtrain._control.saving import Saving
 from nbtrain._errors import ConfigError, some
+from nbtrain._loop.journal import RecordedEdit
 from nbtrain._loop.loop import Loop
 from nbtrain._notices import Notices
 from nbtrain._store import moves
@@ -36,6 +38,7 @@ class Rewinder:
     saving: Saving
     travel: Travel
     best: BestModel
+    by_hand: HandChanges
     activity: Activity
     notices: Notices
     branches: dict[Branch, KeptLine] = dataclasses.field(default_factory=dict)
@@ -58,12 +61,16 @@ class Rewinder:
         goal, is_open, replays = loop.progress.goal, loop.progress.goal_open, list[Replay]()
         before = self.builder.parts.settings, self.builder.structure, self.builder.parts.options.state()
 
+        kept_edits = 0
+
         def go() -> Arrival:
+            nonlocal kept_edits
             replays.append(replay := self.travel.replay(wanted, start, step))
             if not replay.is_true:
                 self.saving.forget_best()
                 self.travel.put(line, start)
             reached, edits = loop.progress.step, loop.journal.edits
+            kept_edits = len(edits)
             if replay.is_true:
                 loop.journal.become(line.history._until(reached), edits)  # with what cells had logged
             if goal is not None:  # what the last fit was to reach lies ahead again
@@ -71,7 +78,7 @@ class Rewinder:
             return reached, [s for s in self.snapshots.kept if s.step <= reached and s.edits <= len(edits)]
 
         self._change_lines("rewind", line, step, go, None)
-        self._tell_of(replays[0], len(loop.journal.edits), line, before)
+        self._tell_of(replays[0], line.edits[kept_edits:], before)
 
     def _step_of(self, target: int | Literal["best"]) -> int:
         progress = self.loop.progress
@@ -81,7 +88,7 @@ class Rewinder:
             raise ConfigError("This run has no best model of its own yet. Train to the end of an epoch first.")
         return progress.best_step
 
-    def _tell_of(self, replay: Replay, edits: int, left: Line, before: tuple[Any, Any, Any]) -> None:
+    def _tell_of(self, replay: Replay, left: list[RecordedEdit], before: tuple[Any, Any, Any]) -> None:
         step, settings = self.loop.progress.step, self.builder.parts.settings
         if replay.difference:
             self.notices.say(
@@ -93,7 +100,7 @@ class Rewinder:
                 f"The replay to step {step} was not exact, as some kernel is not deterministic: its losses drifted by "
                 f"up to {replay.drift:.1g} of the recorded ones."
             )
-        changes = [edit.values for edit in left.edits[edits:] if edit.kind == "change"]
+        changes = [edit.values for edit in left if edit.kind == "change"]
         names = dict.fromkeys(name for change in changes for name in change.get("settings", ()))
         undone = [f"{name} is {settings[name]!r}" for name in names if settings[name] != before[0][name]]
         if self.builder.structure is not before[1] and any("layers" in change["others"] for change in changes):
@@ -101,10 +108,11 @@ class Rewinder:
         else:
             options = self.builder.parts.options
             now = options.state()
-            changed = [name for name in {**before[2], **now} if now.get(name) != before[2].get(name)]
+            assigned = dict.fromkeys(name for change in changes for name in change.get("options", ()))
+            changed = [name for name in assigned if now.get(name) != before[2].get(name)]
             undone += [f"{name} is {options.value_of(name)!r}" for name in changed]
         if undone:
-            self.notices.say(f"Your later changes stay with the branch: {some(undone, 5)}.")
+            self.notices.say(f"Your later changes stay with the branch, so here {some(undone, 5)}.")
 
     def branch_with_id(self, name: str) -> Branch:
         for branch, kept in self.branches.items():
@@ -145,6 +153,8 @@ class Rewinder:
         pinned = [snapshot for snapshot in self.snapshots.kept if snapshot.is_pinned]
         with self.travel.leaving(line, end, step):
             common, snapshots = go()
+            if change := self.by_hand.change_for_new_line():
+                self.travel.follower.make_change(change)
             source = there.record.folder if there and there.home == home else ""
             move = moves.to_line(home, Line.of(loop.journal), common, line, source)
             move.removed = [there.record.id] if there else []

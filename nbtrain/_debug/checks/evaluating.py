@@ -150,6 +150,8 @@ def mixing(lab: Lab) -> list[Finding]:
         f"first in {layer_named(found[0])}. Check its batch_first, the axis of each softmax, mean or norm, and any "
         "view that should be a transpose."
     )
+    if (train := lab.parts.data.train) is not None and not train.batch_size and not whole.axis:
+        text += " If time comes first in the batches that you make, this is no fault."
     return [Finding("batch_mixing", text, [found[0]])]
 
 

@@ -1,0 +1,32 @@
+"""What a change by hand can alter and no state dict shows: layers without weights, and a loss's class weights."""
+
+import zlib
+from collections.abc import Mapping
+
+from nbtrain._errors import some
+from nbtrain._nested import unwrap
+from nbtrain._step.objective import Objective
+
+
+def of(objective: Objective) -> dict[str, str]:
+    found = {
+        f"the layer {name.replace('._orig_mod', '')}": f"{type(module).__name__}({module.extra_repr()})"
+        for name, module in unwrap(objective.model).named_modules()
+        if not (module._modules or module._parameters)
+    }
+    for number, loss in enumerate(objective.criteria()):
+        if type(loss).__module__ == "torch.nn.modules.loss":  # any other's buffers are saved
+            values = [None if buffer is None else buffer.tolist() for buffer in loss._buffers.values()]
+            found[f"the class weights of loss {number}"] = str(zlib.crc32(repr(values).encode()))
+    return found
+
+
+def difference(objective: Objective, saved: Mapping[str, str]) -> str:
+    """A notice for a load, or ""."""
+    now = of(objective) if saved else {}
+    if not (names := [name for name in saved if now.get(name) != saved[name]]):
+        return ""
+    return (
+        f"The saved run was changed by hand, and differs from this one in {some(names, 3)}. Checkpoints do not hold "
+        "that, so make the same change again before you train on."
+    )
