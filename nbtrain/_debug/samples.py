@@ -13,8 +13,8 @@ from nbtrain._nested import deep_copy
 Decode = Callable[[Any], str]
 
 SCORED_ALONE = (
-    "This loss compares the samples of a batch, so the loss of each one alone, which is listed, says little. To rank "
-    "them, make it the mean of a tensor with one value for each sample."
+    "The samples of a batch cannot be scored apart here, so the losses that are listed for them say little. To rank "
+    "them, make the loss the mean of a tensor with one value for each sample."
 )
 
 

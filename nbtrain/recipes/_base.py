@@ -207,7 +207,8 @@ def has_unclear_targets(recipe: Recipe, batch: Any) -> bool:
     if type(batch) not in (tuple, list) or len(batch) < 3 or users_step(recipe) is None:
         return False
     is_default = type(recipe).metric_inputs.__module__.startswith("nbtrain.")
-    return is_default and not recipe._forward.can_take(len(batch) - 1)
+    has_forward = type(unwrap(recipe.model)).forward is not nn.Module.forward
+    return is_default and not (has_forward and recipe._forward.can_take(len(batch) - 1))
 
 
 def start_run(recipe: Recipe) -> None:

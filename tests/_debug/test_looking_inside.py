@@ -73,8 +73,8 @@ def test_worst_gives_each_samples_part_of_a_contrastive_loss(capsys):
 def test_a_loss_that_has_no_value_for_each_sample_is_named(capsys):
     trainer = straight(2, model=plain_net, recipe=repelling, loss=None)
     trainer.worst(), trainer.worst()
-    assert capsys.readouterr().out.count("compares the samples of a batch") == 1
-    assert "compares the samples of a batch" in repr(trainer.inspect(1))
+    assert capsys.readouterr().out.count("cannot be scored apart") == 1
+    assert "cannot be scored apart" in repr(trainer.inspect(1))
 
 
 def test_worst_counts_class_weights():
