@@ -53,6 +53,9 @@ class Kernel:
 
     def run(self, code, cell=None):
         request = self.send(code, cell)
+        if self.finish(request) == "aborted":  # for a moment after an error, ipykernel drops new cells too
+            time.sleep(0.5)
+            request = self.send(code, cell)
         assert self.finish(request) == "ok", "\n".join(self.replies[request].get("traceback", []))
         return request
 
