@@ -128,6 +128,16 @@ def has_state(part: Any) -> bool:
     return hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
 
 
+def uncompiled(name: str) -> str:
+    """The name of a submodule or a tensor, without what `torch.compile` adds at any depth."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def is_torchs_loss(criterion: Any) -> bool:
+    """One of torch's own classes, and no subclass."""
+    return type(criterion).__module__ == "torch.nn.modules.loss"
+
+
 def unwrap(model: nn.Module) -> nn.Module:
     """The model inside any DataParallel, DistributedDataParallel and torch.compile wrappers."""
     while True:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from nbtrain._compat.huggingface import is_pretrained
-from nbtrain._nested import unwrap
+from nbtrain._nested import uncompiled, unwrap
 from nbtrain._step.objective import Objective
 
 
@@ -48,7 +48,7 @@ def holders_in(objective: Objective) -> Iterator[tuple[str, Any]]:
     roots = {"": unwrap(objective.model)} | {f"loss {n}:": one for n, one in enumerate(objective.criteria())}
     for start, root in roots.items():
         for name, module in root.named_modules():
-            prefix = start + (f"{name}." if name else "").replace("_orig_mod.", "")
+            prefix = start + (f"{own}." if (own := uncompiled(name)) else "")
             yield prefix, module
             if is_pretrained(module) and hasattr(config := vars(module).get("config"), "__dict__"):
                 yield f"{prefix}config.", config

@@ -10,7 +10,7 @@ from typing import Any
 from nbtrain._compat.conventions import BEFORE_EPOCH_END
 from nbtrain._compat.lightning.modules import is_lightnings
 from nbtrain._errors import ConfigError, unknown
-from nbtrain._nested import deep_copy, has_state, unwrap
+from nbtrain._nested import deep_copy, has_state, is_torchs_loss, unwrap
 from nbtrain._step.groups import Group
 from nbtrain._step.objective import Objective
 from nbtrain._step.switching import Average
@@ -97,7 +97,7 @@ def _takes_one_argument(method: Callable[..., Any]) -> bool:
 def stateful_by_name(objective: Objective, callbacks: Iterable[Any], trainer: Callable[[], Any]) -> dict[str, Any]:
     """The recipe, criteria and callbacks that have a state. Their names survive a class being redefined."""
     # The class weights of torch's own losses are settings of the code, and not state.
-    criteria = [one for one in objective.criteria() if not type(one).__module__.startswith("torch.nn.modules.loss")]
+    criteria = [one for one in objective.criteria() if not is_torchs_loss(one)]
     found, counts = {}, Counter[str]()
     for part in filter(
         has_state,

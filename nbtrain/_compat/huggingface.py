@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from nbtrain._nested import TARGET_KEYS, comes_from, tensors_in, unwrap
+from nbtrain._nested import TARGET_KEYS, comes_from, tensors_in, uncompiled, unwrap
 from nbtrain.data import pad_collate
 
 IGNORED = -100  # the label of a token that the loss leaves out
@@ -59,14 +59,15 @@ def merged_adapters(model: nn.Module) -> dict[str, list[str]]:
 
 def put_merged_adapters(model: nn.Module, merged: Mapping[str, list[str]] | None) -> None:
     """For weights that have just been loaded. None: their file does not say."""
-    for name, own in _lists_of_merged(model) if merged is not None else ():
-        own[:] = (merged or {}).get(name, [])
+    if merged is not None:
+        for name, own in _lists_of_merged(model):
+            own[:] = merged.get(name, [])
 
 
 def _lists_of_merged(model: nn.Module) -> Iterator[tuple[str, list[str]]]:
     for name, module in unwrap(model).named_modules():
         if type(merged := vars(module).get("merged_adapters")) is list:
-            yield name.replace("_orig_mod.", ""), merged
+            yield uncompiled(name), merged
 
 
 def has_adapters(model: nn.Module) -> bool:

@@ -11,6 +11,7 @@ from nbtrain._debug.batches import Batch, axis_of
 from nbtrain._debug.bench import Bench
 from nbtrain._debug.samples import SCORED_ALONE, Sample, badness, can_make_up, sample_at, without_empty
 from nbtrain._debug.tracing.shares import SampleLosses
+from nbtrain._nested import is_torchs_loss
 from nbtrain._notices import Notices
 from nbtrain._step.evaluation import BeforeBatch
 from nbtrain._step.losses import Losses, Tally
@@ -46,7 +47,7 @@ def _in_one_pass(parts: Parts, batch: Batch) -> list[Scored]:
     kind = type(parts.objective.recipe)
     is_plain = kind.train_step is Recipe.train_step and kind.eval_step is Recipe.eval_step
     criterion = copy.copy(as_module(parts.objective.criterion))
-    if not is_plain or type(criterion).__module__ != "torch.nn.modules.loss":
+    if not is_plain or not is_torchs_loss(criterion):
         return []
     criterion.reduction = "none"  # a mean over one sample would cancel its class's weight
     outputs = parts.evaluator.score_batch(batch.value, batch.size)[0].outputs

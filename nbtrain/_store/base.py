@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from nbtrain._nested import memory_of, unwrap
+from nbtrain._nested import memory_of, uncompiled, unwrap
 from nbtrain.io._frozen import digests
 from nbtrain.io._weights import weights_of
 
@@ -42,7 +42,7 @@ def _frozen(model: nn.Module) -> dict[str, torch.Tensor]:
     found = {name for name, p in inner.named_parameters(remove_duplicate=False) if not p.requires_grad}
     buffers = inner.named_buffers(remove_duplicate=False)
     found |= {name for name, b in buffers if not nn.parameter.is_lazy(b) and b.numel() > _LARGE_BUFFER}
-    names = {name.replace("_orig_mod.", "") for name in found}
+    names = {uncompiled(name) for name in found}
     return {
         name: tensor
         for name, tensor in weights_of(model).items()

@@ -4,18 +4,18 @@ import zlib
 from collections.abc import Mapping
 
 from nbtrain._errors import some
-from nbtrain._nested import unwrap
+from nbtrain._nested import is_torchs_loss, uncompiled, unwrap
 from nbtrain._step.objective import Objective
 
 
 def of(objective: Objective) -> dict[str, str]:
     found = {
-        f"the layer {name.replace('._orig_mod', '')}": f"{type(module).__name__}({module.extra_repr()})"
+        f"the layer {uncompiled(name)}": f"{type(module).__name__}({module.extra_repr()})"
         for name, module in unwrap(objective.model).named_modules()
         if not (module._modules or module._parameters)
     }
     for number, loss in enumerate(objective.criteria()):
-        if type(loss).__module__ == "torch.nn.modules.loss":  # any other's buffers are saved
+        if is_torchs_loss(loss):  # any other's buffers are saved
             values = [None if buffer is None else buffer.tolist() for buffer in loss._buffers.values()]
             found[f"the class weights of loss {number}"] = str(zlib.crc32(repr(values).encode()))
     return found

@@ -12,7 +12,7 @@ from nbtrain._compat.huggingface import merged_adapters, put_merged_adapters
 from nbtrain._config import TrainerConfig
 from nbtrain._config.fields import LATER
 from nbtrain._loop.loop import Loop
-from nbtrain._nested import deep_copy, map_tensors, tensors_in, unwrap
+from nbtrain._nested import deep_copy, map_tensors, tensors_in, uncompiled, unwrap
 from nbtrain._results import StepResult
 from nbtrain._scratch import copy_aside
 from nbtrain._step import switching
@@ -117,10 +117,10 @@ def restore(parts: Parts, loop: Loop, state: Mapping[str, Any], last: StepResult
 
 
 def _named_parameters(objective: Objective) -> dict[str, Any]:
-    named = dict(unwrap(objective.model).named_parameters())
+    named = {uncompiled(name): p for name, p in unwrap(objective.model).named_parameters()}
     for number, criterion in enumerate(objective.criteria()):
-        named |= {f"loss {number}:{name}": parameter for name, parameter in criterion.named_parameters()}
-    return {name.replace("_orig_mod.", ""): parameter for name, parameter in named.items()}
+        named |= {f"loss {number}:{uncompiled(name)}": p for name, p in criterion.named_parameters()}
+    return named
 
 
 def _members(group: Group, names: Mapping[Any, str]) -> list[list[str | None]]:

@@ -44,7 +44,10 @@ class Bar:
         self._bar.update(readout.step - self._first - self._bar.n)
 
     def write(self, text: str) -> None:
-        (self._bar.write if self._bar.format_dict["elapsed"] >= self._delay else print)(text)
+        if self._bar.format_dict["elapsed"] < self._delay:  # tqdm would draw the bar that it is still holding back
+            print(text)
+        else:
+            self._bar.write(text)
 
     def close(self) -> None:
         self._bar.close()

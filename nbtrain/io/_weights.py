@@ -1,6 +1,5 @@
 """Move weights between a model and a file, whatever wrappers either side had."""
 
-import re
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,10 +10,8 @@ import torch
 from torch import nn
 
 from nbtrain._errors import CheckpointError, some
-from nbtrain._nested import deep_copy, unwrap
+from nbtrain._nested import deep_copy, uncompiled, unwrap
 from nbtrain._scratch import copy_aside
-
-_COMPILED = re.compile(r"(?<![^.])_orig_mod(\.|$)")  # a submodule can be compiled on its own
 
 
 def weights_of(model: nn.Module) -> dict[str, Any]:
@@ -22,9 +19,9 @@ def weights_of(model: nn.Module) -> dict[str, Any]:
     state = unwrap(model).state_dict()
     if not any("_orig_mod" in name for name in state):
         return state
-    renamed: Any = OrderedDict((_COMPILED.sub("", name), value) for name, value in state.items())
+    renamed: Any = OrderedDict((uncompiled(name), value) for name, value in state.items())
     metadata = getattr(state, "_metadata", {})
-    renamed._metadata = {_COMPILED.sub("", name).rstrip("."): value for name, value in metadata.items()}
+    renamed._metadata = {uncompiled(name): value for name, value in metadata.items()}
     return renamed
 
 
@@ -55,8 +52,8 @@ class Match:
 
 def match_weights(model: nn.Module, weights: Mapping[str, Any]) -> Match:
     """Compare names and shapes, changing nothing. A weight that is `...` fits any shape."""
-    own = {_COMPILED.sub("", name): (name, value) for name, value in unwrap(model).state_dict().items()}
-    theirs = {_COMPILED.sub("", name): value for name, value in weights.items()}
+    own = {uncompiled(name): (name, value) for name, value in unwrap(model).state_dict().items()}
+    theirs = {uncompiled(name): value for name, value in weights.items()}
     # A model may have a child that really is called "module", so the prefix goes only if that fits better.
     candidates = [theirs]
     while theirs and all(name.startswith("module.") for name in theirs):

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from nbtrain._errors import ConfigError, some, suggestion
-from nbtrain._nested import unwrap
+from nbtrain._nested import uncompiled, unwrap
 
 SUBMODULE = "submodule"
 Names = Mapping[Any, list[str]]  # of each parameter; a tied one has several
@@ -15,7 +15,7 @@ Names = Mapping[Any, list[str]]  # of each parameter; a tied one has several
 def names_in(model: nn.Module) -> Names:
     names: dict[Any, list[str]] = {}
     for name, parameter in unwrap(model).named_parameters(remove_duplicate=False):
-        names.setdefault(parameter, []).append(name.replace("_orig_mod.", ""))
+        names.setdefault(parameter, []).append(uncompiled(name))
     return names
 
 

@@ -140,6 +140,8 @@ def test_a_command_is_data_and_never_reaches_a_later_fit(running):
     late = files.post(folder, session, 0, {"command": ["Press", "stop"]})
     *_, thread = running(trainer, steps=60)
     assert run.wait().status == "finished" and not late.exists()
+    for name in files.posted(folder):  # only a watcher's greeting may have come after the run's last look
+        assert files.is_for(name, state_of(trainer)["session"]) and "command" not in files.message_in(folder / name)
 
 
 def test_the_stop_button_interrupts_the_fit(running):
