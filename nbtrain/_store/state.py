@@ -91,8 +91,7 @@ def restore(parts: Parts, loop: Loop, state: Mapping[str, Any], last: StepResult
     for name, knob in parts.knobs.items():  # before the weights, in case a knob writes to a buffer
         if own["knobs"].get(name) != knob.edited:
             knob.turn(own["knobs"].get(name))
-    if "options" in own:
-        parts.options.put(own["options"])
+    parts.options.put(own.get("options", {}))
     put_merged_adapters(model, own.get("merged"))
     unwrap(model).load_state_dict(match.fitting, strict=False)
     set_reduction_factor(model, state["r"])

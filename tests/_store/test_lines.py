@@ -223,3 +223,12 @@ def test_a_ledger_cannot_move_files_outside_its_folder():
     ledger = {"branches": [], "taken": {}, "chosen": 0, "moves": [["../mine.txt", "checkpoint_9.pth.tar"]]}
     (folder / "nbtrain-lines.json").write_text(json.dumps(ledger))
     assert build().load(folder).name == "checkpoint_5.pth.tar" and Path("runs/mine.txt").exists()
+
+
+def test_a_rewind_from_a_version_1_file_undoes_a_later_attribute():
+    trainer = build()
+    trainer.load(shutil.copytree(TESTS / "samples/version_1_rewound", "old"))
+    trainer.criterion.label_smoothing = 0.5
+    trainer.step(2)
+    trainer.rewind(9)
+    assert (trainer.total_steps_done, trainer.criterion.label_smoothing) == (9, 0.0)
