@@ -51,8 +51,7 @@ bench: .venv/.test .venv/.bench .side/pretrained/.ready
 	.side/pretrained/bin/python -m pip install --quiet --constraint constraints.txt cleanlab
 	$(BIN)/python -m benchmarks.memory
 	GLOO_SOCKET_IFNAME=lo $(BIN)/torchrun --nproc_per_node 2 --master_addr 127.0.0.1 -m benchmarks.ranks
-	.side/pretrained/bin/python -m benchmarks.pretrained
-	.side/pretrained/bin/python -m benchmarks.lengths
+	.side/pretrained/bin/python -m benchmarks.fine_tuning
 	OMP_NUM_THREADS=1 $(MAKE) --jobs=2 --output-sync=line bench-times bench-counts
 
 bench-times:

@@ -5,13 +5,9 @@ With two ranks the model is sharded, and the time of a step is measured too.
 
 import json
 import os
-import re
 import subprocess
 import sys
-import threading
-import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +17,7 @@ from torch.distributed.fsdp import fully_shard
 
 from benchmarks import loops
 from benchmarks.timing import Job, interleaved, report, scratch_folder
+from benchmarks.turns import watch_memory
 from nbtrain import Trainer
 
 BATCH, RESULT = 32, "<result>"
@@ -85,23 +82,11 @@ CASES: dict[str, Job] = {
 
 
 def measure(name: str) -> None:
-    """Pages that are mapped from a file count only in "all": the system takes those back whenever it needs them."""
-    peaks = {"own": 0, "all": 0}
-
-    def watch() -> None:
-        while True:
-            status = Path("/proc/self/status").read_text()
-            for key, field in (("own", "RssAnon"), ("all", "VmHWM")):
-                peaks[key] = max(peaks[key], int(re.findall(rf"{field}:\s*(\d+)", status)[0]) * 1024)
-            time.sleep(0.01)
-
-    if "steps" not in name:
-        threading.Thread(target=watch, daemon=True).start()
+    peaks = dict if "steps" in name else watch_memory()
     with scratch_folder():
         CASES[name]()
-    time.sleep(0.05)
     if not int(os.environ.get("RANK", 0)):
-        print(RESULT + json.dumps(peaks))
+        print(RESULT + json.dumps(peaks()))
     if dist.is_initialized():
         dist.destroy_process_group()
 

@@ -17,7 +17,8 @@ _POLL_SECONDS = 0.02
 def synced(file: IO[bytes]) -> Iterator[None]:
     """What the block writes is on the disk when it ends.
 
-    A thread syncs a large file as it grows, so that the disk works while the rest is still being serialized.
+    A thread syncs a large file as it grows, so that the disk works while the rest is still being serialized. What is
+    on the disk leaves the system's cache, where it would push the dataset out. A few pages then serve the whole file.
     """
     descriptor, is_written, errors = file.fileno(), threading.Event(), list[OSError]()
 
@@ -27,6 +28,7 @@ def synced(file: IO[bytes]) -> Iterator[None]:
             while not is_written.wait(_POLL_SECONDS):
                 if (size := os.fstat(descriptor).st_size) - done >= _WORTH_SYNCING:
                     _sync(descriptor)
+                    _uncache(descriptor, size)
                     done = size
         except OSError as error:  # the system reports a failed write only once, so the last sync would not
             errors.append(error)
@@ -62,3 +64,9 @@ def _sync(descriptor: int) -> None:
     except OSError as error:
         if error.errno not in _UNSUPPORTED:  # as on some mounted drives
             raise
+
+
+def _uncache(descriptor: int, size: int) -> None:
+    if hasattr(os, "posix_fadvise"):
+        with contextlib.suppress(OSError):  # it is only advice
+            os.posix_fadvise(descriptor, 0, size, os.POSIX_FADV_DONTNEED)

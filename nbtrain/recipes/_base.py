@@ -196,12 +196,18 @@ class Recipe:
 
 def bind(recipe: Recipe, context: Context) -> None:
     """Have a recipe serve this run."""
-    recipe._context, recipe.config = context, context.config
+    if not all(map(_is_same, context, recipe._context)):  # a new object would pass for a change by hand
+        recipe._context = context
+    recipe.config = context.config
     if context.model is not None and (
         getattr(recipe, "model", None) is not context.model or not hasattr(recipe, "_forward")
     ):
         recipe.model = context.model
         recipe._study_model()
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    return one is other or (type(one) is type(other) is int and one == other)
 
 
 def has_unclear_targets(recipe: Recipe, batch: Any) -> bool:
