@@ -52,11 +52,11 @@ bench: .venv/.test .venv/.bench .side/pretrained/.ready
 	$(BIN)/python -m benchmarks.memory
 	GLOO_SOCKET_IFNAME=lo $(BIN)/torchrun --nproc_per_node 2 --master_addr 127.0.0.1 -m benchmarks.ranks
 	.side/pretrained/bin/python -m benchmarks.fine_tuning
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.overhead
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.breakdown
 	OMP_NUM_THREADS=1 $(MAKE) --jobs=2 --output-sync=line bench-times bench-counts
 
 bench-times:
-	$(BIN)/python -m benchmarks.overhead
-	$(BIN)/python -m benchmarks.breakdown
 	$(BIN)/python -m benchmarks.limits
 	$(BIN)/python -m benchmarks.unused
 	$(BIN)/python -m benchmarks.panel

@@ -9,7 +9,7 @@ import torch
 from benchmarks import loops
 from benchmarks.limits import timed
 from benchmarks.timing import scratch_folder
-from nbtrain._folder.best import BestModel
+from nbtrain._folder.best.keeping import BestModel
 from nbtrain._folder.saving import Saving
 from nbtrain._loop import loop
 from nbtrain._state.snapshots import Snapshots

@@ -214,7 +214,7 @@ def trash(monkeypatch, tmp_path):
 
 @unix("has no drive of Colab's kind")
 def test_a_long_run_leaves_next_to_nothing_in_a_drives_trash(trash, monkeypatch):
-    monkeypatch.setattr("nbtrain._folder.best._BEST_SECONDS", 0)
+    monkeypatch.setattr("nbtrain._folder.best.keeping._BEST_SECONDS", 0)
     monkeypatch.setattr("nbtrain._remote.feed._FIRST_SECONDS", 0)
     model = nn.Sequential(nn.Linear(4, 4096), nn.Linear(4096, 3))
     trainer = make(model, lr=1e-5, save_step=2, callbacks={"on_epoch_end": lambda t: t.save("mine.pth")})

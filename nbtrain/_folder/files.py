@@ -2,10 +2,8 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 import secrets
-import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +12,9 @@ from typing import Any
 from nbtrain._config import TrainerConfig
 from nbtrain._errors import CheckpointError, shown
 from nbtrain._folder import long_history, moves
+from nbtrain._folder.best.file import BestFile, without_data
 from nbtrain._folder.branches import delete_files
+from nbtrain._folder.config_file import ConfigFile
 from nbtrain._folder.exporting import Exporter
 from nbtrain._folder.lines import Line
 from nbtrain._folder.moves import Move
@@ -22,13 +22,13 @@ from nbtrain._folder.naming import checkpoint_name, signature_of
 from nbtrain._hardware.ranks import Ranks
 from nbtrain._notices import Notices
 from nbtrain._signals import signals
-from nbtrain.io._finding import folder_prefix, model_files
-from nbtrain.io._folder import RunFolder, stamp
-from nbtrain.io._format import DATA_FILE, DATA_KEY, Saved
-from nbtrain.io._labels import ENDS_BRANCH, Label, label_of
+from nbtrain.io._finding import model_files
+from nbtrain.io._folder import RunFolder
+from nbtrain.io._format import Saved
+from nbtrain.io._labels import ENDS_BRANCH, label_of
 from nbtrain.io._ledger import MODEL_FILE, STAGED, BranchRecord, Ledger, read_ledger, run_folder_of
 from nbtrain.io._removing import remove
-from nbtrain.io._writing import InUse, copy_file, write_checkpoint, write_file, write_plain
+from nbtrain.io._writing import write_checkpoint, write_file
 
 EDITS = "nbtrain-edits.json"
 PathLike = str | os.PathLike[str]
@@ -39,16 +39,13 @@ class Files:
         self.exporter, self._ranks, self._notices = exporter, ranks, notices
         self.is_writer = ranks.rank == 0
         self.newest: Path | None = None  # the last file that was written or loaded
-        self.best_step: int | None = None  # of the folder's best model, where that is known
         self.created: set[Path] = set()  # folders that this trainer made
         self._folder, self._ledger = self._planned(), Ledger()
         self._rotating: list[str] = []  # the automatic checkpoints, oldest first: all that pruning may touch
         self._waiting: Move | None = None  # what must move before the run goes on from the file that it has loaded
         self._former: list[Path] = []  # the folders that the run was in before, and the files that it has loaded
-        self._former_target = ""
-        self._numbered_best: Path | None = None  # stands in for a best model that could not be replaced
         self._is_checked = False
-        self._first_folder = self.path
+        self.best_file, self._config = BestFile(self._folder, notices), ConfigFile(exporter, notices, self.path)
 
     @property
     def path(self) -> Path:
@@ -114,8 +111,7 @@ class Files:
     def former_best_files(self) -> list[Path]:
         """Files other than `best_path` that may hold the run's best model."""
         former = [path for path in self.former_files() if path.name.startswith("best_model") or path in self._former]
-        numbered = [path for path in model_files(self.path) if path.name.startswith("best_model_")]
-        return former + sorted(numbered, key=_number_in)[-1:]
+        return former + self.best_file.newest_numbered()
 
     def former_files(self) -> list[Path]:
         """The files that the run has loaded, and the files of the folders that it was in before."""
@@ -153,10 +149,6 @@ class Files:
             if not was_held:
                 self._folder.release()
 
-    def retire_best(self, target: str) -> None:
-        """The folder's best model was picked by this former target, so the next best model must not replace it."""
-        self._former_target = target
-
     def _planned(self) -> RunFolder:
         folder = RunFolder.planned(self.output_path, self._settings.run_name)
         folder.path = self._ranks.gather(folder.path)[0]
@@ -169,8 +161,8 @@ class Files:
     def _use(self, folder: RunFolder) -> None:
         self._folder.release()
         self._former.append(self.path)
-        self._folder, self._ledger, self.best_step = folder, Ledger(), None
-        self._rotating, self._waiting, self._former_target, self._is_checked = [], None, "", False
+        self._folder, self._ledger, self.best_file = folder, Ledger(), BestFile(folder, self._notices)
+        self._rotating, self._waiting, self._is_checked = [], None, False
 
     def check_writable(self, *, claims: bool) -> None:
         """Before training: find out now, not hours later, that the folder cannot be written or is another's."""
@@ -217,7 +209,7 @@ class Files:
 
     @property
     def best_path(self) -> Path:
-        return _best_model_in(self.path, self._settings.checkpoint_suffix)
+        return self.best_file.path(self._settings.checkpoint_suffix)
 
     def prepare(self) -> None:
         """Claim the folder and bring it up to date, before a file is written into it."""
@@ -225,7 +217,7 @@ class Files:
             self.check_writable(claims=False)
         self.claim()
         self.catch_up()
-        self._write_config()
+        self._config.write(self.path)
 
     def write_checkpoint(self, contents: dict[str, Any], target: Path, *, keep: bool) -> None:
         """One that is not to `keep` is pruned in its turn, if it is in the run's folder."""
@@ -239,58 +231,13 @@ class Files:
         self.newest = target
         if is_ours:
             ends = {record.end for record in self._ledger.branches}
-            pruned = [self.path / name for name in rotating[:-most] if name not in ends]
-            self._rotating = self._remove(list(filter(_is_automatic, pruned))) + rotating[-most:]
+            self._rotating = self._prune([name for name in rotating[:-most] if name not in ends]) + rotating[-most:]
 
     def write_best(self, contents: dict[str, Any], first_step: int) -> None:
-        """`first_step`: the run's first. Numbered best models from before it are another trainer's, and stay."""
-        settings, step = self._settings, contents["step"]
         contents["nbtrain"]["rotating"] = self._rotating
         with signals.postponed():
-            self.prepare()
-            bests = [path for path in model_files(self.path) if path.name.startswith("best_model")]
-            if self._former_target:
-                self._folder.move(bests, self.path / f"best-by-{folder_prefix(self._former_target)}-{stamp()}")
-                self._former_target = ""
-            replaced = _label_of(self.best_path).data_file
-            try:
-                if not self._replace_best(self._without_data(long_history.set_aside(contents, self.path))):
-                    return
-                if DATA_FILE.fullmatch(replaced) and not settings.save_all_best:
-                    remove(self.path / replaced)
-                if settings.save_all_best or settings.checkpoint_suffix == ".pth":
-                    copy_file(self.best_path, self.path / f"best_model_{step}{settings.checkpoint_suffix}")
-                    if not settings.save_all_best:
-                        self._remove([path for path in bests if first_step <= _number_in(path) < step])
-            finally:
-                self._folder.note_own_writes()
-
-    def _replace_best(self, contents: dict[str, Any]) -> bool:
-        """While another program holds the old file, the best model gets a numbered one. Returns False if so."""
-        earlier, self._numbered_best = self._numbered_best, None
-        try:
-            write_checkpoint(contents, self.best_path)
-        except InUse:
-            numbered = self.path / f"best_model_{contents['step']}{self._settings.checkpoint_suffix}"
-            write_checkpoint(contents, numbered)
-            self._numbered_best = numbered
-            self._notices.once(
-                f"Another program has {shown(self.best_path)} open. Until it is closed, better models are written as "
-                "best_model_<step>."
-            )
-        if earlier not in (None, self._numbered_best) and not self._settings.save_all_best:
-            self._remove([earlier])
-        self.best_step = None if self._numbered_best else contents["step"]
-        return self._numbered_best is None
-
-    def _without_data(self, contents: dict[str, Any]) -> dict[str, Any]:
-        """For a best model: the state of the data goes into a file of its own."""
-        own = contents["nbtrain"]
-        if any(own["data"] or ()) or own.get("data_of_ranks"):
-            name = f"nbtrain-data-{secrets.token_hex(6)}.state"
-            write_plain({"nbtrain": {key: own.get(key) for key in ("data", "data_of_ranks")}}, self.path / name)
-            own.update({"data": None, "data_of_ranks": None, DATA_KEY: name})
-        return contents
+            self.prepare()  # which may choose another folder
+            self.best_file.write(contents, self._settings, first_step)
 
     def catch_up(self, *, says_so: bool = True) -> None:
         """The run goes on from a file that it has loaded, so other lines' files must not pass for its own."""
@@ -324,9 +271,8 @@ class Files:
                     new_files[name]["nbtrain"]["rotating"] = rotating
                     if (is_best := name.startswith("best_model")) or name in rotating:
                         long_history.set_aside(new_files[name], self.path)
-                    write_checkpoint(
-                        self._without_data(new_files[name]) if is_best else new_files[name], self.path / temporary
-                    )
+                    contents = without_data(new_files[name], self.path) if is_best else new_files[name]
+                    write_checkpoint(contents, self.path / temporary)
                 self.write_edits(b"")  # they belong to the line that is left
                 ledger.write(self.path)
             except BaseException as error:
@@ -336,7 +282,7 @@ class Files:
                     raise
                 late = None if isinstance(error, Exception) else error
         self._ledger, self._rotating, self._waiting = dataclasses.replace(ledger, moves=[]), rotating, None
-        self.best_step = None
+        self.best_file.step = None
         if self.newest is not None and self.newest.name in move.leaving + move.returning:
             self.newest = self.path / self.newest.name if self.newest.name in move.returning else None
         return late
@@ -348,56 +294,16 @@ class Files:
         except CheckpointError as error:
             self._notices.say(f"The run's files will be put in order at the next save or load. {error}")
 
-    def _write_config(self) -> None:
-        """Each checkpoint holds the settings too, so a failure here must not stop one."""
-        path = self.path / "config.json"
-        try:
-            if self._first_folder != self.path:
-                self._bring_models_files()
-            config = self.exporter.config_json()
-            if not path.is_file() or path.stat().st_size != len(config) or path.read_bytes() != config:
-                write_file(path, lambda file: file.write(config))
-        except Exception as error:
-            cause = error.__cause__ or error
-            self._notices.once(
-                f"{shown(path)} could not be written ({getattr(cause, 'strerror', cause)}). Checkpoints still are, and "
-                "they hold the settings."
-            )
-
-    def _bring_models_files(self) -> None:
-        """The model may have written files into the folder in which the run began, and the run has gone to another."""
-        source, self._first_folder = self._first_folder, self.path
-        moved = self.exporter.move_named_files(source, self.path)
-        if moved and {path.name for path in source.iterdir()} <= {"config.json", *(path.name for path in moved)}:
-            shutil.rmtree(source)
-
-    def _remove(self, paths: list[Path]) -> list[str]:
-        """Returns the names of those that could not be removed."""
-        ours = (
-            path for path in paths if MODEL_FILE.fullmatch(path.name) and path.parent == self.path
-        )  # files name them
-        left = [path.name for path in ours if not remove(path)]
+    def _prune(self, names: list[str]) -> list[str]:
+        """Remove those that are automatic checkpoints. Returns the names of any that could not be removed."""
+        paths = [path for name in names if (path := self.path / name).parent == self.path]  # files name them
+        left = [path.name for path in paths if _is_automatic(path) and not remove(path)]
         self._folder.note_own_writes()
         return left
 
 
-def _label_of(path: Path) -> Label:
-    with contextlib.suppress(CheckpointError):
-        return label_of(path)
-    return Label(-1)
-
-
 def _is_automatic(path: Path) -> bool:
     """Only the file itself can tell: the lists in other files may be from before the user saved it."""
-    return MODEL_FILE.fullmatch(path.name) is not None and path.name in _label_of(path).automatic
-
-
-def _number_in(path: Path) -> int:
-    """The step in a model file's name; -1 if it has none."""
-    match = MODEL_FILE.fullmatch(path.name)
-    return int(match["step"]) if match and match["step"] else -1
-
-
-@functools.lru_cache(maxsize=16)  # every step() asks for it
-def _best_model_in(folder: Path, suffix: str) -> Path:
-    return folder / f"best_model{suffix}"
+    with contextlib.suppress(CheckpointError):
+        return MODEL_FILE.fullmatch(path.name) is not None and path.name in label_of(path).automatic
+    return False

@@ -11,7 +11,7 @@ from nbtrain._credentials import hidden
 from nbtrain._driving.commands import Save
 from nbtrain._driving.engine import Engine
 from nbtrain._errors import CheckpointError, shown, some
-from nbtrain._folder.best import BestModel
+from nbtrain._folder.best.keeping import BestModel
 from nbtrain._folder.files import Files
 from nbtrain._folder.gathering import shards_to_write, state_to_write
 from nbtrain._folder.lines import Line

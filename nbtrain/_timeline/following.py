@@ -93,7 +93,7 @@ class Follower:
         draft.mark_seen()
         if new.target != old.target:
             self._engine.loop.judge.set_best(None)
-            self._files.retire_best(old.target.name)
+            self._files.best_file.retire(old.target.name)
         if changed & {"output_path", "run_name"}:
             self._files.start_new_folder()
         return Edit(live) if live else None

@@ -196,9 +196,9 @@ class Loader:
             return
         self._files.continue_folder(saved, line)
         if saved.own and self._engine.loop.progress.best is None and saved.own["progress"]["best"] is not None:
-            self._files.retire_best(saved.own["target"][0])
+            self._files.best_file.retire(saved.own["target"][0])
         elif not saved.own and self._engine.parts.target.mode == "max":
-            self._files.retire_best("loss")
+            self._files.best_file.retire("loss")
 
     def restore_model(self, path: PathLike, *, strict: bool) -> Path:
         saved = open_checkpoint(path, mapped=True)

@@ -38,7 +38,7 @@ class Rescoring:
         if (score is None and not had_terms) or (score is not None and math.isclose(score, old, rel_tol=_ROUNDING)):
             score = old  # a file from before terms were recorded gives no reason to drop its score
         elif score is None:
-            self.saving.files.retire_best(parts.target.name)
+            self.saving.files.best_file.retire(parts.target.name)
             self.engine.notices.say(
                 f"The evaluation has changed, and step {step} cannot be scored again. The best is reset."
             )

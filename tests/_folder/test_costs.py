@@ -9,6 +9,7 @@ import torch
 
 from nbtrain import compare
 from nbtrain._folder import long_history
+from nbtrain._objects.tracking import Tracked
 from nbtrain.data import _arrays
 from support import assert_same_run, make, plain_net
 
@@ -114,3 +115,14 @@ def test_an_automatic_checkpoint_that_is_taken_away_resumes_and_says_what_it_lac
     for key in ("train/loss", "eval/loss", "epoch/loss"):
         assert loaded.history[key] == trainer.history[key]
     assert loaded.history["series 1"][:] == trainer.history["series 1"][127:]
+
+
+def test_single_steps_do_not_list_attributes_that_have_not_changed():
+    trainer = make()
+    trainer.step(), trainer.step()
+    with mock.patch.object(Tracked, "see_again", autospec=True, side_effect=Tracked.see_again) as listing:
+        trainer.step(), trainer.step()
+        assert not listing.called
+        trainer.model.scale = 2.0
+        trainer.step()
+    assert [call.args[0].holder for call in listing.call_args_list] == [trainer.model]

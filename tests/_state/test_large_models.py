@@ -135,7 +135,7 @@ def test_no_call_but_step_makes_a_whole_copy_in_memory():
 
 @pytest.mark.parametrize("goal", [{"epochs": 2}, {"steps": 10}])
 def test_the_last_best_model_of_a_call_is_written_without_being_held_first(goal, monkeypatch):
-    monkeypatch.setattr("nbtrain._folder.best.SMALL", 0)
+    monkeypatch.setattr("nbtrain._folder.best.keeping.SMALL", 0)
     scores = iter(range(1000, 0, -1))
     trainer, held = make(metrics={"falls": lambda *_: next(scores)}, target_loss="falls", target_mode="min"), []
     monkeypatch.setattr(trainer._engine.snapshots, "hold", held.append)

@@ -43,3 +43,25 @@ def test_a_file_is_written_when_no_thread_can_start(tmp_path, monkeypatch):
     monkeypatch.setattr(threading.Thread, "start", refuse)
     write_file(tmp_path / "file", lambda file: file.write(b"new"))
     assert (tmp_path / "file").read_bytes() == b"new"
+
+
+@pytest.mark.skipif(not hasattr(os, "posix_fadvise"), reason="only there can a file leave the cache")
+@pytest.mark.parametrize("is_refused", [False, True])
+def test_what_is_synced_of_a_large_file_leaves_the_cache(is_refused, tmp_path, monkeypatch):
+    advised, advise = [], os.posix_fadvise
+
+    def watched(descriptor, *advice):
+        advised.append(advice)
+        if is_refused:
+            raise OSError(errno.ESPIPE, "Illegal seek")
+        advise(descriptor, *advice)
+
+    def write(file):
+        file.write(b"1" * 2**24)
+        wait_until(lambda: advised, 20)
+        file.write(b"end")
+
+    monkeypatch.setattr(os, "posix_fadvise", watched)
+    write_file(tmp_path / "large", write)
+    assert advised == [(0, 2**24, os.POSIX_FADV_DONTNEED)]
+    assert (tmp_path / "large").read_bytes() == b"1" * 2**24 + b"end"

@@ -43,7 +43,7 @@ def check_timed_saves_with_clocks_and_write_times_that_differ():
     for fewest, callbacks in (([0.12, 9][RANK], []), ([9, 0.0][RANK], [Checkpoint(every_seconds=[9, 0.12][RANK])])):
         with (
             mock.patch.multiple(saving, _FEWEST_SECONDS=fewest, _SHARE=0.5),
-            mock.patch("nbtrain._folder.best._BEST_SECONDS", RANK * 9),
+            mock.patch("nbtrain._folder.best.keeping._BEST_SECONDS", RANK * 9),
             mock.patch("torch.save", lambda *arguments: (time.sleep(0.02), real_save(*arguments))),
         ):
             trainer = paired(callbacks=[hooks, *callbacks])

@@ -25,8 +25,8 @@ class ModuleMemory:
     def list_metrics(self) -> None:
         self._metrics: dict[str, Any] = {path: one for path, one in self._module.named_modules() if is_metric(one)}
 
-    def mark(self) -> PutBack:
-        return mark([self, self._module, *self._metrics.values()], self.gradients.values())
+    def mark(self, *others: Any) -> PutBack:
+        return mark([self, self._module, *self._metrics.values(), *others], self.gradients.values())
 
     def state_dict(self) -> dict[str, Any]:
         return {

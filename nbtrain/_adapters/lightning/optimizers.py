@@ -1,27 +1,13 @@
-"""The forms of `configure_optimizers`, and the schedules that they describe."""
+"""The forms of `configure_optimizers`, and its optimizers as the module sees them."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from nbtrain._adapters.lightning.schedules import Schedule, schedule_from
 from nbtrain._errors import ConfigError
 from nbtrain._nested import sketch
-from nbtrain.io._plain import is_savable
-
-
-@dataclass
-class Schedule:
-    """As Lightning's `LRSchedulerConfig`."""
-
-    scheduler: Any
-    interval: str = "epoch"
-    frequency: int = 1
-    monitor: str | None = None
-    strict: bool = True
-    reduce_on_plateau: bool = False
 
 
 def optimizers_and_schedules(result: Any, *, is_automatic: bool) -> tuple[list[Any], list[Schedule]]:
@@ -42,43 +28,7 @@ def optimizers_and_schedules(result: Any, *, is_automatic: bool) -> tuple[list[A
         )
     if len(optimizers) > 1 and is_automatic:
         raise ConfigError("configure_optimizers gives several optimizers, which needs automatic_optimization = False.")
-    return optimizers, [_schedule(*entry, optimizers, is_automatic) for entry in entries]
-
-
-def _schedule(given: Any, monitor: str | None, optimizers: list[Any], is_automatic: bool) -> Schedule:
-    options = dict(given) if isinstance(given, Mapping) else {"scheduler": given}
-    known = {name: value for name, value in options.items() if name in Schedule.__dataclass_fields__}
-    schedule = Schedule(**{"scheduler": None, "monitor": monitor, **known})
-    schedule.reduce_on_plateau |= isinstance(schedule.scheduler, ReduceLROnPlateau)
-    if not any(getattr(schedule.scheduler, "optimizer", None) is one for one in optimizers):
-        raise ConfigError(
-            f"The scheduler of configure_optimizers, {sketch(schedule.scheduler)}, is for none of its optimizers."
-        )
-    if schedule.interval not in ("epoch", "step"):
-        raise ConfigError(f"A scheduler's interval must be 'epoch' or 'step'; got {schedule.interval!r}.")
-    if schedule.reduce_on_plateau and schedule.monitor is None and is_automatic:
-        raise ConfigError(
-            "configure_optimizers gives a plateau scheduler without a 'monitor'. Name a value that you log."
-        )
-    return schedule
-
-
-class Several:
-    """The schedulers of one optimizer, for what saves and extends them. Each is stepped in its own time."""
-
-    def __init__(self, schedulers: Sequence[Any]) -> None:
-        self._schedulers, self.optimizer = list(schedulers), schedulers[0].optimizer
-
-    def step(self) -> None:
-        for scheduler in self._schedulers:
-            scheduler.step()
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"states": [{k: v for k, v in one.state_dict().items() if is_savable(v)} for one in self._schedulers]}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for scheduler, own in zip(self._schedulers, state["states"], strict=True):
-            scheduler.load_state_dict(own)
+    return optimizers, [schedule_from(*entry, optimizers, is_automatic) for entry in entries]
 
 
 class Counted:

@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from nbtrain._adapters.lightning import logs, modules, steps
+from nbtrain._adapters.lightning import modules, steps
+from nbtrain._adapters.lightning.logbook import Logbook
 from nbtrain._adapters.lightning.memory import ModuleMemory
 from nbtrain._adapters.lightning.modules import written
-from nbtrain._adapters.lightning.optimizers import Counted, Schedule, Several, clip_gradients, optimizers_and_schedules
+from nbtrain._adapters.lightning.optimizers import Counted, clip_gradients, optimizers_and_schedules
+from nbtrain._adapters.lightning.schedules import Schedule, due, scheduler_for, schedules_in
 from nbtrain._adapters.lightning.trainer import LightningTrainer
 from nbtrain._compat.conventions import BEFORE_EPOCH_END, Conventions, Pace
-from nbtrain._errors import ConfigError, some
-from nbtrain._internals import stages_of
-from nbtrain._nested import sketch, unwrap
-from nbtrain.data._sources import count_samples
+from nbtrain._errors import ConfigError
+from nbtrain._nested import unwrap
 from nbtrain.recipes._base import Context, Recipe
 
 _MOMENTS = ("start", "epoch_start", "batch_start", "batch_end", "epoch_end", "end")
@@ -51,10 +51,8 @@ class LightningModel(Recipe, Conventions):
         self.phase, self.loaders = "train", dict[str, Any]()
         self.optimizers: list[Any] = []
         self.schedules: list[Schedule] = []
-        self._batch: Any = None  # the one under way, which a logged value counts for
+        self._logbook = Logbook(self._module, self.memory)
         self._to_finish: tuple[Any, ...] = ()  # the arguments of an `on_train_batch_end` that is due
-        self._pass_totals: logs.Totals = {}
-        self._logged: dict[str, Any] = {}  # in this batch
         self._backed: list[torch.Tensor] = []  # the losses of this step's `manual_backward`
 
     @property
@@ -90,8 +88,8 @@ class LightningModel(Recipe, Conventions):
     @contextlib.contextmanager
     def _attached(self) -> Iterator[None]:
         """The stand-ins for Lightning's methods are there only meanwhile, so that the module can still be pickled."""
-        ours = {"log": self._log, "optimizers": self._optimizers, "manual_backward": self._manual_backward}
-        ours |= {"clip_gradients": clip_gradients, "print": self._print}
+        ours = {"log": functools.partial(self._logbook.log, self), "optimizers": self._optimizers}
+        ours |= {"manual_backward": self._manual_backward, "clip_gradients": clip_gradients, "print": self._print}
         holders = [vars(one) for one in self._lightning_modules if "log" not in vars(one)]
         for holder in holders:
             holder.update(ours, _trainer=self._stand_in)
@@ -147,38 +145,22 @@ class LightningModel(Recipe, Conventions):
         if self.config.lr_scheduler is not None or not self.schedules:
             self.schedules = []
             return super().get_scheduler(optimizer)
-        own = [[one.scheduler for one in self._schedules_of(each)] for each in _listed(optimizer)]
-        return [Several(listed) if len(listed) > 1 else next(iter(listed), None) for listed in own]
-
-    def _schedules_of(self, optimizer: Any) -> list[Schedule]:
-        return [one for one in self.schedules if one.scheduler.optimizer is optimizer]
+        return [scheduler_for(each, self.schedules) for each in _listed(optimizer)]
 
     def pace_of(self, scheduler: Any) -> Pace | None:
-        schedulers = stages_of(scheduler) if isinstance(scheduler, Several) else [scheduler]
-        if not (own := [one for one in self.schedules if any(one.scheduler is each for each in schedulers)]):
+        if not (own := schedules_in(scheduler, self.schedules)):
             return None
         per_update = any(one.interval == "step" for one in own)
         return Pace(None if self.steps_own_optimizers else functools.partial(self._step_schedules, own), per_update)
 
     def _step_schedules(self, schedules: list[Schedule], per_update: bool) -> None:
-        done = self.batch_index + 1 if per_update else self.trainer.epochs_done
-        for one in sorted(schedules, key=lambda one: one.reduce_on_plateau):
-            if (one.interval == "step") != per_update or done % one.frequency:
-                continue
-            score = None
-            if one.reduce_on_plateau:
-                if one.monitor not in self.memory.latest:
-                    if not one.strict:
-                        continue
-                    logged = some(self.memory.latest) or "nothing"
-                    raise ConfigError(
-                        f"The plateau scheduler monitors {one.monitor!r}, but the module has logged: {logged}."
-                    )
-                score = self._context.ranks.gather(float(self.memory.latest[one.monitor]))[0]
+        interval, done = ("step", self.batch_index + 1) if per_update else ("epoch", self.trainer.epochs_done)
+        for scheduler, own_score in due(schedules, interval, done, self.memory.latest):
+            score = None if own_score is None else self._context.ranks.gather(own_score)[0]
             if "lr_scheduler_step" in self._methods:
-                self._call("lr_scheduler_step", one.scheduler, score)
+                self._call("lr_scheduler_step", scheduler, score)
             else:
-                one.scheduler.step(*([score] if one.reduce_on_plateau else []))
+                scheduler.step(*([] if score is None else [score]))
 
     def get_train_dataloader(self, data: Any) -> Any:
         with self._attached():
@@ -229,7 +211,7 @@ class LightningModel(Recipe, Conventions):
         return outputs, losses
 
     def _begin_batch(self, batch: Any) -> None:
-        self._batch, self._logged = batch, {}
+        self._logbook.begin_batch(batch)
         if self._call_with_batch(f"on_{self.phase}_batch_start", batch) == -1:
             raise ConfigError("on_train_batch_start returned -1 to end the epoch, which nbtrain does not support.")
 
@@ -239,7 +221,7 @@ class LightningModel(Recipe, Conventions):
             if arguments:
                 self._call("on_train_batch_end", *arguments)
         finally:
-            self._batch = None
+            self._logbook.leave_batch()
 
     def before_backward(self, losses: dict[str, Any]) -> None:
         self._call("on_before_backward", losses["loss"])
@@ -291,42 +273,29 @@ class LightningModel(Recipe, Conventions):
             print(*values, **options)
 
     def _end_epoch(self) -> None:
-        memory, self._batch = self.memory, None
-        undo = self.mark()
-        try:
-            for name, value in logs.reduced(memory.totals, self._module, self._context.ranks.gather).items():
-                self._record(name, value)
-                memory.latest[name.removesuffix("_epoch")] = value
-            self._call("on_train_epoch_end")
-            logs.reset(memory.totals, self._module)
-        except BaseException:
-            undo()
-            raise
+        hook = functools.partial(self._call, "on_train_epoch_end")
+        self._logbook.end_epoch(self.trainer, self._context.ranks.gather, hook)
 
     # Evaluation and prediction
 
     def mark(self) -> Callable[[], None]:
-        return self.memory.mark()
+        return self.memory.mark(self._logbook)
 
     def begin_pass(self, phase: str) -> None:
-        self.phase, self._pass_totals, self._batch = phase, {}, None
+        self.phase = phase
+        self._logbook.begin_pass()
         self._call(f"on_{phase}_start")
         self._call(f"on_{phase}_epoch_start")
 
     def end_pass(self) -> dict[str, float]:
-        self._batch, gather = None, self._context.ranks.gather
-        scores = logs.reduced(self._pass_totals, self._module, gather)
-        self.memory.latest |= scores
-        first, self._pass_totals = self._pass_totals, {}
-        self._call(f"on_{self.phase}_epoch_end")
-        scores |= logs.reduced(self._pass_totals, self._module, gather)
-        self.memory.latest |= scores
-        logs.reset(first | self._pass_totals, self._module)
+        hook = functools.partial(self._call, f"on_{self.phase}_epoch_end")
+        scores = self._logbook.end_pass(self._context.ranks.gather, hook)
         self._call(f"on_{self.phase}_end")
         return scores
 
     def leave_pass(self) -> None:
-        self.phase, self._batch = "train", None
+        self.phase = "train"
+        self._logbook.leave_batch()
 
     def eval_step(self, batch: Any, criterion: Any, optimizer_idx: int | None = None) -> tuple[Any, dict[str, Any]]:
         phase, self.phase = self.phase, "validation"
@@ -335,7 +304,7 @@ class LightningModel(Recipe, Conventions):
             result, losses = None, dict[str, Any]()
             if criterion is None and "validation_step" in self._methods:
                 result = self._call_with_batch("validation_step", batch)
-                outputs, losses = steps.outputs_in(result), steps.validation_loss(result, self._logged)
+                outputs, losses = steps.outputs_in(result), steps.validation_loss(result, self._logbook.of_batch)
             elif criterion is not None or self._users_step is None:
                 outputs, losses = super().train_step(batch, criterion)
             if not losses:
@@ -349,12 +318,8 @@ class LightningModel(Recipe, Conventions):
         """For a module whose validation tells of no loss. All else that its training step does is undone."""
         if self.steps_own_optimizers or self._users_step is None:
             return {"loss": math.nan}
-        undo, totals, self._pass_totals = self.mark(), self._pass_totals, {}
-        try:
+        with self._logbook.forgetting():
             return steps.losses_in(self._call_with_batch("training_step", batch), is_needed=True)
-        finally:
-            undo()
-            self._pass_totals = totals
 
     def predict_step(self, batch: Any) -> Any:
         self._begin_batch(batch)
@@ -372,47 +337,6 @@ class LightningModel(Recipe, Conventions):
                 "metrics= needs the model's outputs. Return them from the steps under 'logits', or use self.log."
             )
         return super().metric_inputs(batch, outputs)
-
-    # Logging
-
-    def _log(
-        self,
-        name: str,
-        value: Any,
-        prog_bar: bool = False,
-        logger: Any = None,
-        on_step: bool | None = None,
-        on_epoch: bool | None = None,
-        reduce_fx: Any = "mean",
-        *,
-        batch_size: int | None = None,
-        **others: Any,
-    ) -> None:
-        if isinstance(value, Mapping) or (torch.is_tensor(value) and value.numel() != 1):
-            raise ConfigError(f"self.log({name!r}, ...) needs one number or a metric; got {sketch(value)}.")
-        self._logged[name], is_in_batch = value, self._batch is not None
-        samples = batch_size or (count_samples(self._batch) if is_in_batch else 1)
-        if self.phase != "train":
-            logs.add(self._pass_totals, name, value, reduce_fx, samples, self._module)
-            return
-        is_by_step = is_in_batch and on_step is not False
-        if is_in_batch and on_epoch:
-            logs.add(
-                self.memory.totals, name + ("_epoch" if is_by_step else ""), value, reduce_fx, samples, self._module
-            )
-        elif logs.is_metric(value):
-            logs.add(self.memory.totals, f"{logs.UNRECORDED}{name}", value, reduce_fx, samples, self._module)
-        if logs.is_metric(value) and (is_by_step or not is_in_batch):
-            value = value._forward_cache if is_by_step else value.compute()
-        if (is_by_step or not is_in_batch) and value is not None:
-            self._record(name, value)
-
-    def _record(self, name: str, value: Any) -> None:
-        self.memory.latest[name] = value.detach().clone() if torch.is_tensor(value) else float(value)
-        try:
-            self.trainer.log(name, value)
-        except ConfigError:  # nbtrain records that name itself
-            self.trainer.log(f"logged_{name}", value)
 
 
 def _listed(optimizer: Any) -> list[Any]:

@@ -130,7 +130,7 @@ class BestModel:
         was_checked = self._checked == (files.path, step) and not files.is_behind
         if self.unwritten_step == step or (was_checked and self._is_lost):
             return False
-        return not (was_checked or step == files.best_step)
+        return not (was_checked or step == files.best_file.step)
 
     def is_wanted(self) -> bool:
         progress = self._engine.loop.progress

@@ -1,0 +1,1 @@
+"""The best model: kept in memory until it is due, and then written."""
