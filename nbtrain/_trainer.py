@@ -79,7 +79,7 @@ class Trainer:
         collate_fn: Makes a batch from a list of samples.
         extra_eval: More evaluation sets by name. Their scores are recorded as "eval/<name>/<metric>".
         config: A `TrainerConfig`, which is copied; or a dict, or a config of Coqui's.
-        args: A `TrainingArgs`, to continue a run or to start from saved weights.
+        args: A `TrainingArgs`, for code that was written for Coqui. Otherwise, call `load` or `restore_model`.
 
     The other keywords are the fields of `TrainerConfig`, or of your subclass of it, and win over `config`.
 
@@ -283,6 +283,7 @@ class Trainer:
         """Write a checkpoint, by default into the run's folder, and return its path.
 
         It is never pruned. With `keep=False` it counts as an automatic one, of which `save_n_checkpoints` are kept.
+        If `path` names a file, any file there is replaced.
         """
         return self._controller.submit(Save(path, keep))
 
@@ -550,7 +551,10 @@ class Trainer:
 
     @property
     def replaying(self) -> bool:
-        """True while a rewind runs the hooks again. A callback that writes files or prints should then do nothing."""
+        """True while the hooks of earlier steps run again, as in `rewind`, `at` and `inspect`.
+
+        A callback that writes files or prints should then do nothing.
+        """
         return self._engine.activity.is_replaying
 
     @property

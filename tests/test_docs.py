@@ -68,6 +68,7 @@ def test_links_lead_somewhere(page):
         assert target.exists(), link
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            headings += " ".join(re.findall(r"^::: settings (.*)", target.read_text(), re.M)).split()
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], link
 
 

@@ -41,50 +41,53 @@ _OPTIONS = ("optimizer_params", "lr_scheduler_params", "recipe_params")
 class TrainerConfig(Settings):
     """The settings of a run. Any of them can also be given to `Trainer` as a keyword.
 
-    Subclass it to keep your own settings with the run. Where a field takes a list, the list has one value for
-    each optimizer.
+    Subclass it to keep your own settings with the run. A setting of the optimizer or the schedule may be a list,
+    with one value for each optimizer.
 
     Attributes:
         output_path: The folder in which the run's own folder is made.
         run_name: The start of the name of the run's folder. A bare `load()` looks for runs with this name.
         epochs: How far a bare `fit()` trains, and the length of schedules that need one.
-        max_steps: The same in steps, in place of `epochs`. With it and a `recipe`, the data is optional.
+        max_steps: How far a bare `fit()` trains, and the length of schedules, counted in steps. It takes the place of
+            `epochs`. With `max_steps` and a `recipe`, the data is optional.
         batch_size: Samples in a training batch, for data that nbtrain batches. With several processes, on each.
-        eval_batch_size: The same for evaluation. None takes `batch_size`.
+        eval_batch_size: Samples in an evaluation batch, for data that nbtrain batches. None takes `batch_size`.
         shuffle: Shuffle the training data that nbtrain batches, anew in each epoch.
-        drop_last: Leave out an epoch's short last batch of such data. Batch norm needs that if it would have one
-            sample.
-        group_by_length: Make each step of such data from samples of similar length, so that there is less padding.
-            Every sample is read once beforehand.
+        drop_last: Leave out an epoch's short last batch, for data that nbtrain batches. Batch norm needs this if that
+            batch would have one sample.
+        group_by_length: Make each step from samples of similar length, so that there is less padding. It is for data
+            that nbtrain batches and shuffles. Every sample is read once beforehand.
         check_finite_data: Refuse arrays that hold NaN or infinity.
         lr: The learning rate of optimizers that nbtrain builds. A dict gives rates by submodule, as in `{"trunk": 1e-5,
             "head": 1e-3}`; its key "" stands for all other parameters. If you give none, it is 5e-5 where weights from
             `from_pretrained` train, and 1 for LBFGS.
         optimizer: A name that `nbtrain.optim.create_optimizer` knows, such as "adamw" or "sgd".
-        optimizer_params: That optimizer's other options, such as `{"betas": (0.9, 0.98)}`.
+        optimizer_params: The named optimizer's other options, such as `{"betas": (0.9, 0.98)}`.
         weight_decay: None leaves the optimizer's own default.
-        lr_scheduler: A name that `nbtrain.optim.create_scheduler` knows, such as "cosine" or "linear_decay".
-        lr_scheduler_params: That schedule's options.
+        lr_scheduler: A name that `nbtrain.optim.create_scheduler` knows, such as "cosine" or "linear_decay". A name
+            that you give to `Trainer` as `scheduler=` is this setting.
+        lr_scheduler_params: The named schedule's options, such as `{"step_size": 30}`.
         scheduler_after_epoch: True steps the schedule after each epoch, and False after each update. None goes by the
             schedule's kind or length, and refuses one where neither tells.
         warmup_steps: The rate rises linearly over this many updates, before any schedule that counts updates begins.
         grad_clip: The largest norm that all gradients together may have. None or 0 turns clipping off.
         grad_accum_steps: How many batches make one update.
         mixed_precision: Run the forward pass under autocast.
-        precision: "bf16" or "fp16". Given as a keyword of `Trainer`, it also turns `mixed_precision` on. None means
-            bf16 on the CPU and fp16 elsewhere.
+        precision: "bf16" or "fp16". Given as a keyword of `Trainer`, it also turns `mixed_precision` on. If
+            `mixed_precision` is on, None takes the weights' dtype if they are half, else bf16 on the CPU and fp16
+            elsewhere.
         device: "cpu", "cuda", "cuda:1", "mps" and so on. "auto" takes the accelerator that the model is on, else CUDA,
             else MPS, else the CPU.
         training_seed: Decides shuffling, dropout, augmentation, and the weights of a model that is given as a function.
             None draws it from torch's generator, so `torch.manual_seed` works too.
         recipe: A recipe's name, such as "adversarial". None chooses by the model.
-        recipe_params: That recipe's arguments.
+        recipe_params: The named recipe's arguments.
         run_eval: Evaluate at the end of each epoch.
         run_eval_steps: Also evaluate every so many steps.
         eval_batches: Evaluate on only the first so many batches of `eval_data` and of each set in `extra_eval`.
         target_loss: The name of the score that picks the best model, such as "accuracy". None means the loss, unless
             the recipe has its own choice. Without evaluation, the score's mean over a training epoch counts.
-        target_mode: "min" or "max": which way that score is better. "auto" goes by its name.
+        target_mode: "min" or "max": which way the score of `target_loss` is better. "auto" goes by its name.
         save_checkpoints: False turns off periodic checkpoints, the last one and the best model's file.
         save_step: Steps between two checkpoints. None goes by time: from 20 seconds to five minutes, by the model's
             size.
@@ -200,10 +203,10 @@ def _folded(name: str | None) -> str | None:
 
 @dataclass
 class TrainingArgs(Settings):
-    """Where a run starts from.
+    """Coqui's ways to say where a run starts from. In other code, use `Trainer.load` and `Trainer.restore_model`.
 
     Attributes:
-        continue_path: A run folder, or a checkpoint in one, to go on with in that same folder.
+        continue_path: A run folder, or a checkpoint in one, to go on with, as `Trainer.load` does.
         restore_path: A checkpoint whose weights start a new run.
         best_path: A checkpoint whose loss is the best so far.
         config_path: A JSON file of settings.

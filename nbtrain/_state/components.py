@@ -299,7 +299,7 @@ def _regroup(group: Group, saved: Mapping[str, Any], optimizer: Any, objective: 
         return
     named = _named_parameters(objective)
     added = saved.get("members", [])[len(own) :]
-    if "members" not in saved and count == len(own) + 1:  # the first release kept no names, but one group can be told
+    if "members" not in saved and count == len(own) + 1:  # a file may lack the names, but one group can be told
         owned = set(group.parameters)
         added = [[name for name, parameter in named.items() if parameter not in owned]]
     if all(name in named for names in added for name in names):
