@@ -153,9 +153,15 @@ def measure(name: str, way: str, seed: int) -> None:
     peaks = watch_memory()
     torch.manual_seed(seed)
     task, turns = CASES[name].task(), Turns()
-    task.model.register_forward_pre_hook(turns.offer)
+    embed = torch.nn.functional.embedding
+
+    def embed_in_turn(*arguments: Any) -> torch.Tensor:
+        """A hook would keep nbtrain from evaluating in order of length."""
+        turns.offer()
+        return embed(*arguments)
+
     turns.wait()
-    with scratch_folder():
+    with scratch_folder(), mock.patch.object(torch.nn.functional, "embedding", embed_in_turn):
         turns.finish({**CASES[name].ways[way](task, turns), "peak": peaks()["own"]})
 
 

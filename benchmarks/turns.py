@@ -27,7 +27,7 @@ class Turns:
         self.finished: dict[str, Figures] = {}  # by the jobs' names
         time.monotonic = time.perf_counter = lambda: self._real() - self._waited
 
-    def offer(self, *_: object) -> None:
+    def offer(self) -> None:
         if self._real() - self._resumed >= _SHORTEST_TURN:
             self.wait()
 

@@ -33,6 +33,11 @@ def hooks_of(module: nn.Module) -> list[Any]:
     return [vars(module).get(name) for name in _HOOKS]
 
 
+def forward_hooks_of(module: nn.Module) -> list[Any]:
+    """The functions that run before and after its forward pass."""
+    return [hook for hooks in hooks_of(module)[:2] if hooks for hook in hooks.values()]
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that this one is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base

@@ -65,6 +65,18 @@ def test_a_best_model_that_is_open_elsewhere_stops_nothing(held_open, monkeypatc
     assert_best_agrees(resumed)
 
 
+def test_a_stand_in_for_the_best_model_is_removed_also_after_a_load(held_open, monkeypatch):
+    monkeypatch.setattr(_removing, "time", SimpleNamespace(sleep=lambda seconds: None))
+    trainer = make()
+    trainer.fit(1)
+    with held_open(trainer.output_path / "best_model.pth.tar"):
+        trainer.fit(1)
+    assert list(trainer.output_path.glob("best_model_*"))
+    trainer.load()
+    trainer.fit(1)
+    assert not list(trainer.output_path.glob("best_model_*"))
+
+
 def test_a_checkpoint_that_is_open_elsewhere_is_pruned_later(held_open):
     trainer = make(save_n_checkpoints=1)
     with held_open(first := trainer.fit(steps=1).checkpoint):

@@ -23,7 +23,7 @@ from nbtrain.data._choosing import make_source, probe, rebatched
 from nbtrain.data._frames import Columns, column_labels, in_column_order
 from nbtrain.data._indexed import DatasetSource
 from nbtrain.data._sources import NoData, Source
-from nbtrain.recipes._base import Recipe, check_first_batches, has_own_step, users_step
+from nbtrain.recipes._base import Recipe, check_first_batches, has_own_passes, has_own_step, users_step
 
 
 def build_sources(
@@ -147,7 +147,7 @@ def source_for(
         **{"batch_size": settings.eval_batch_size or settings.batch_size, **options},
     )
     if isinstance(source, DatasetSource) and not (objective.keeps_old_rules or isinstance(data, DataLoader)):
-        is_plain = objective.criterion is None and not has_own_step(objective.recipe)
+        is_plain = objective.criterion is None and not has_own_passes(objective.recipe)
         source.may_be_sorted = is_plain and huggingface.ignores_padding(
             objective.model, source.fetcher.collate, in_outputs=options.get("in_order", False)
         )

@@ -161,7 +161,8 @@ class Files:
     def _use(self, folder: RunFolder) -> None:
         self._folder.release()
         self._former.append(self.path)
-        self._folder, self._ledger, self.best_file = folder, Ledger(), BestFile(folder, self._notices)
+        self._folder, self._ledger = folder, Ledger()
+        self.best_file.use(folder)
         self._rotating, self._waiting, self._is_checked = [], None, False
 
     def check_writable(self, *, claims: bool) -> None:

@@ -68,7 +68,8 @@ def own_run(
 
 
 def _rank(run: _Run) -> tuple[object, ...]:
-    return run.likeness, run.time, run.folder.name
+    """Of a run and its copy, as in `<folder>_backup`, the run has the shorter name."""
+    return run.likeness, run.time, -len(run.folder.name), run.folder.name
 
 
 def _looked_at(folder: Path, identity: Identity, *, reads_cards: bool) -> _Run:

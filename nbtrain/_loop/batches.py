@@ -13,14 +13,6 @@ def has_batch(parts: Parts, epoch: int, index: int) -> bool:
     return parts.hardware.ranks.any(source.has(epoch, index)) if source.is_own else source.has(epoch, index)
 
 
-def settle_order(parts: Parts, progress: Progress) -> None:
-    """Before batches are used or skipped. An epoch is grouped by length for the settings at its first batch."""
-    if (source := parts.data.train) is not None and source.is_grouped:
-        if not (progress.batch and progress.grouping):
-            progress.grouping = [parts.batches_per_step * (source.batch_size or 1), sorted(source.excluded)]
-        source.group(progress.grouping)
-
-
 def next_window(parts: Parts, progress: Progress) -> tuple[Window, int]:
     """This rank's batches of the next step, and by how many batches the step moves the position."""
     source, ranks, epoch, first = parts.data.train, parts.hardware.ranks, progress.epoch, progress.batch
@@ -28,7 +20,6 @@ def next_window(parts: Parts, progress: Progress) -> tuple[Window, int]:
     if source is None:
         return window, count
     parts.objective.conventions.first_batch = first // source.stride
-    settle_order(parts, progress)
     source.visit(epoch, first)
     while count < most and source.has(epoch, first + count):
         if count % source.stride == ranks.rank % source.stride:

@@ -72,7 +72,7 @@ class Editor:
             new = set_data.edited(of_data, builder) if of_data else None  # first, since it may fail
             set_values.apply(values, builder.parts)
             if new is not None:
-                loop.has_failed, note = False, move_to_data(new, builder, loop.progress)
+                loop.has_failed, note = False, move_to_data(new, builder, loop.progress, loop.ordering)
             builder.follow_model()
             loop.journal.record_edit(loop.progress, kind, values)
         return note

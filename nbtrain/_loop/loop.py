@@ -14,6 +14,7 @@ from nbtrain._loop import batches, recording
 from nbtrain._loop.dispatcher import Dispatcher
 from nbtrain._loop.journal import Journal
 from nbtrain._loop.judging import Judge
+from nbtrain._loop.ordering import Ordering
 from nbtrain._loop.places import follow_batch_size
 from nbtrain._loop.progress import Goal, Progress
 from nbtrain._nested import deep_copy
@@ -40,7 +41,7 @@ class Loop:
 
     def __init__(self, builder: Builder, journal: Journal, dispatcher: Dispatcher | None, notices: Notices) -> None:
         self._builder, self.journal, self._dispatcher, self._notices = builder, journal, dispatcher, notices
-        self.progress = Progress()
+        self.progress, self.ordering = Progress(), Ordering(builder.parts.hardware.ranks)
         self.last: StepResult | None = None
         self.has_failed = False  # the next step has been tried, and has raised
         self.passed_over = 0  # batches that gave None, since the caller last set this to 0
@@ -200,6 +201,7 @@ class Loop:
         self._builder.follow_forward()
         if not self._builder.parts.objective.model.training:
             self.enter_training_mode()
+        self.ordering.settle(self._builder.parts, self.progress)
         return batches.next_window(self._builder.parts, self.progress)
 
     def update_on(self, window: Window, *, keeps_outputs: bool = False) -> tuple[Update, list[list[float]]]:
@@ -298,7 +300,7 @@ class Loop:
         """Move past some batches, and record that as an edit."""
         progress, train = self.progress, self._builder.parts.data.train
         self.has_failed = False
-        batches.settle_order(self._builder.parts, progress)
+        self.ordering.settle(self._builder.parts, progress)
         progress.passed += values["batches"] if values.get("is_passed") else 0
         progress.batch, progress.place = progress.batch + values["batches"], None
         progress.samples += values["batches"] * ((train and train.batch_size) or 0)
@@ -311,7 +313,7 @@ class Loop:
 
     def follow_batch_size(self, train: Source | None) -> str:
         """Keep the position within the epoch when the batch size has changed. Returns a notice, or ""."""
-        return "" if self._builder.parts.data.is_missing else follow_batch_size(train, self.progress)
+        return "" if self._builder.parts.data.is_missing else follow_batch_size(train, self.progress, self.ordering)
 
     def state_dict(self) -> dict[str, Any]:
         progress = {name: getattr(self.progress, name) for name in Progress.__slots__}
@@ -319,11 +321,13 @@ class Loop:
             "progress": progress,
             "rates_after_epoch": self.journal.early_rates,
             "data_of_ranks": self._data_of_ranks,
+            "sample_lengths": self.ordering.state,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         moves = self.progress.moves
         self.progress, self.last = Progress(**deep_copy(state["progress"])), None
+        self.ordering.restore(state.get("sample_lengths"))
         self.judge.follow(self.progress)
         self._idle.forget()
         self._spike_limit = math.inf

@@ -5,6 +5,7 @@ from nbtrain._build.builder import Builder
 from nbtrain._build.data_edits import is_like
 from nbtrain._build.parts import Parts
 from nbtrain._errors import ConfigError
+from nbtrain._loop.ordering import Ordering
 from nbtrain._loop.progress import Progress
 from nbtrain.data._sources import Source
 
@@ -15,7 +16,7 @@ _OTHER_LENGTH = (
 )
 
 
-def follow_batch_size(train: Source | None, progress: Progress) -> str:
+def follow_batch_size(train: Source | None, progress: Progress, ordering: Ordering) -> str:
     """Go on from the same sample, or as near before it as a new batch size allows. Returns a notice, or ""."""
     if train is None:
         return ""
@@ -27,15 +28,15 @@ def follow_batch_size(train: Source | None, progress: Progress) -> str:
         progress.samples, progress.shift, progress.place = progress.samples - again, 0, None
         note = f"The batch size changed from {old} to {size}" + (f"; {again} samples repeat." if again else ".")
     train.shift_batches(progress.epoch, progress.shift)
-    train.group(progress.grouping)
+    ordering.apply(train, progress)
     return note
 
 
-def move_to_data(new: Parts, builder: Builder, progress: Progress) -> str:
+def move_to_data(new: Parts, builder: Builder, progress: Progress, ordering: Ordering) -> str:
     """Take the parts that an edit of the data has led to, and go on with the next sample. Returns a notice, or ""."""
     old, train, epoch, note = builder.parts.data, new.data.train, progress.epoch, ""
     if old.train is not None and train is not None and train is not old.train:
-        train.group(progress.grouping)
+        ordering.apply(train, progress)
         is_same = old.edits.label == new.data.edits.label
         state = old.train.state_at(epoch, progress.batch)[:2] if is_same else [[], []]
         # A loaded run that has been waiting for its data is at the right place in it already.

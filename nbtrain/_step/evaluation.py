@@ -10,6 +10,7 @@ from nbtrain._compat.huggingface import is_transformer
 from nbtrain._errors import DatasetError
 from nbtrain._hardware.devices import Hardware
 from nbtrain._hardware.ranks import staying
+from nbtrain._internals import forward_hooks_of
 from nbtrain._metrics import Measured, check_names
 from nbtrain._metrics.outputs import in_order, is_ambiguous, joined, on_cpu
 from nbtrain._metrics.whole_set import WholeSet
@@ -27,6 +28,7 @@ from nbtrain.data._sources import Source
 from nbtrain.recipes._base import users_step
 from nbtrain.recipes._weighing import as_module
 
+_HOOKING = ("torch.", "transformers.", "peft.", "nbtrain.")  # their hooks keep nothing from batch to batch
 Batches = Generator[tuple[int, Any, int], None, None]
 BeforeBatch = Callable[[], None]  # lets the caller show progress, or end the pass by raising
 
@@ -162,7 +164,7 @@ class Evaluator:
         whole = WholeSet({} if averages_functions else metrics.functions, ranks, self._hardware.device)
         metrics.reset()
         if most is None and not (metrics.functions or metrics.objects):  # those may rely on the samples' order
-            source = (source.by_length() or (source,))[0]
+            source = self._by_length(source, is_shared=True)[0]
         self._is_counting = self._may_count()
         with self.one_pass(source, before_batch, sharded=True, most=most, may_remember=may_remember) as each:
             with ranks.together():
@@ -190,6 +192,16 @@ class Evaluator:
             last = abandonable(objective.conventions.end_pass)
             tally.add([({name: value for name, value in last.items() if name not in tally.sums}, 1)])
         return tally.means(self._groups)
+
+    def _by_length(self, source: Source, *, is_shared: bool) -> tuple[Source, torch.Tensor | None]:
+        """The samples in order of length with their rows, unless a hook of the user's may be collecting features."""
+        if not source.may_be_sorted:
+            return source, None
+        hooks = (hook for module in self._objective.model.modules() for hook in forward_hooks_of(module))
+        is_watched = not all(str(getattr(hook, "__module__", "")).startswith(_HOOKING) for hook in hooks)
+        if self._hardware.ranks.any(is_watched) if is_shared else is_watched:
+            return source, None
+        return source.by_length() or (source, None)
 
     def _may_count(self) -> bool:
         """Whether the loss comes from code of the user's, which may leave targets out without saying so."""
@@ -242,7 +254,7 @@ class Evaluator:
 
     def predict(self, source: Source, before_batch: BeforeBatch, seed: int | None) -> Any:
         """The outputs for all samples, joined in order on the CPU."""
-        outputs, sizes, (source, rows) = [], [], source.by_length() or (source, None)
+        outputs, sizes, (source, rows) = [], [], self._by_length(source, is_shared=False)
         with self.one_pass(source, before_batch, sharded=False, phase="predict", seed=seed) as each:
             for _, batch, samples in each:
                 outputs.append(self._predicted(batch))

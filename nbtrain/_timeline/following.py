@@ -94,6 +94,11 @@ class Follower:
         if new.target != old.target:
             self._engine.loop.judge.set_best(None)
             self._files.best_file.retire(old.target.name)
+        if "shuffle" in changed and self._engine.loop.progress.batch:
+            self._engine.notices.once(
+                "shuffle has changed within an epoch, so the rest of that epoch may repeat or miss samples. To avoid "
+                "that, change it between epochs."
+            )
         if changed & {"output_path", "run_name"}:
             self._files.start_new_folder()
         return Edit(live) if live else None

@@ -85,6 +85,8 @@ class Loader:
             raise CheckpointError(f"Cannot resume from {saved.path}, and nothing was changed: {cause}") from error
         builder.draft.become(resumed.config, resumed.before_hooks)
         builder.follow_model()
+        if not is_own:
+            loop.ordering.doubt()
         left = Line(loop.journal.history, loop.journal.edits)
         is_same_run = old.seed == builder.parts.seed and len(resumed.line.history["train/loss"]) > 0
         losses = [line.history["train/loss"][:1] for line in (left, resumed.line)]

@@ -69,7 +69,12 @@ class Rewinder:
             self.saving.files.newest and located(self.saving.files.newest),
             *(kept.end_file for kept in self.branches.values()),
         }
-        self.branches |= {b: kept for b, kept in unlisted.items() if not (kept.record.end and kept.end_file in known)}
+        listed = {kept.record.id for kept in self.branches.values()}  # a copy of the folder has the same branches
+        self.branches |= {
+            branch: kept
+            for branch, kept in unlisted.items()
+            if kept.record.id not in listed and not (kept.record.end and kept.end_file in known)
+        }
 
     def newest_histories(self, count: int) -> dict[str, History]:
         """For a view, by the branches' ids. One that cannot be read is shown as empty."""

@@ -30,6 +30,8 @@ class _Planned(Source):
         self._plan: Any = None
         self._epoch, self._shifts = -1, dict[int, int]()
         self._shuffled: tuple[object, Any] = None, None  # the newest order of all rows, with what it was drawn for
+        self._grouping: Sequence[Any] | None = None
+        self._lengths: torch.Tensor | None = None
         self._dataset, self.batch_size = dataset, batch_size
         self._measure()
 
@@ -62,6 +64,13 @@ class _Planned(Source):
         if shift != self._shifts.get(epoch, 0) or (self._shifts and epoch not in self._shifts):
             self._shifts = {epoch: shift} if shift else {}
             self._forget()
+
+    def group(self, grouping: Sequence[Any] | None, lengths: torch.Tensor | None) -> None:
+        if grouping is self._grouping and lengths is self._lengths:
+            return
+        if grouping != self._grouping or lengths is None or self._lengths is None or not lengths.equal(self._lengths):
+            self._forget()
+        self._grouping, self._lengths = grouping, lengths
 
     def follow_length(self) -> bool:
         if self.whole is not None or known_length(self._dataset) == self.items:
@@ -118,7 +127,10 @@ class _Planned(Source):
     def _order(self, seed: int) -> torch.Tensor:
         if self._shuffled[0] != (key := (self.samples or 0, seed if self.is_shuffled else None)):
             self._shuffled = key, shuffled(*key)
-        return self._shuffled[1]
+        order, lengths = self._shuffled[1], self._lengths
+        if self._grouping is None or lengths is None or len(lengths) != len(order):
+            return order
+        return grouped(order, lengths, Grouping(*self._grouping), seed)
 
 
 def _listed(rows: Any) -> Any:
@@ -151,45 +163,27 @@ class DatasetSource(_Planned):
         self.loader = loader if loader is not None and loader.num_workers else None
         self._pool: _workers.Pool | None = None
         self._next: tuple[int, int] | None = None  # the batch that the workers will give next
-        self._lengths = torch.zeros(0, device="cpu")
-        self._grouping: Sequence[Any] | None = None
+        self._for_sorting = torch.zeros(0, device="cpu")  # the samples' lengths
 
     def excluding(self, rows: Iterable[int]) -> Source:
         source: Any = super().excluding(rows)
         source._pool = None  # it stays this source's
         return source
 
-    def group(self, grouping: Sequence[Any] | None) -> None:
-        if self.is_grouped and grouping is not self._grouping:
-            if grouping != self._grouping:
-                self._forget()
-            self._grouping = grouping
-
-    def _order(self, seed: int) -> torch.Tensor:
-        order = super()._order(seed)
-        if not self.is_grouped or self._grouping is None:
-            return order
-        return grouped(order, self._measure_lengths(), Grouping(*self._grouping), seed)
-
-    def _make_plan(self, epoch: int) -> None:
-        if self.is_grouped and self._grouping is not None and not len(self._lengths):
-            announce_epoch(self.holders, 0)  # so that a resumed run finds the same lengths
-            self._measure_lengths()
-        super()._make_plan(epoch)
-
-    def _measure_lengths(self) -> torch.Tensor:
-        """Once, and again whenever the number of samples has changed."""
-        if len(self._lengths) != len(self._dataset):
-            undo = self._by_batch.mark()
-            self._lengths = abandonable(lengths_in, self._dataset)
+    def lengths(self) -> torch.Tensor:
+        undo = self._by_batch.mark()
+        try:
+            return abandonable(lengths_in, self._dataset)
+        finally:
             undo()
-        return self._lengths
 
     def by_length(self) -> tuple[Source, torch.Tensor] | None:
         is_cheap = is_table(self._dataset) or isinstance(self._dataset, list | tuple)  # to read a second time
         if not (self.may_be_sorted and is_cheap and (self.length or 0) > 1) or self.is_own or self._sampler is not None:
             return None
-        if (lengths := self._measure_lengths()).min() == lengths.max():
+        if len(self._for_sorting) != len(self._dataset):
+            self._for_sorting = self.lengths()
+        if (lengths := self._for_sorting).min() == lengths.max():
             return None
         rows = lengths.argsort(descending=True, stable=True)  # a batch that is too large then fails at once
         return self.with_batches([batch.tolist() for batch in rows.split(self.batch_size or 1)]), rows

@@ -1,5 +1,6 @@
 """Put samples of similar length together, so that their batches need little padding."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -33,23 +34,28 @@ def grouped(order: torch.Tensor, lengths: torch.Tensor, grouping: Grouping, seed
 
 
 def lengths_in(dataset: Any) -> torch.Tensor:
-    """How many numbers each sample has in its lists and tensors; where no sample has any, how many characters."""
+    """How many numbers each sample has in its lists and tensors; where all have equally many, how many characters."""
     if is_table(dataset):
         sizes = np.concatenate([_of_table(table) for table in dataset.with_format("arrow").iter(_TABLE_ROWS)])
     else:
-        fetcher, rows = Fetcher(dataset, lambda samples: list(map(_sizes, samples)), batched=True), range(len(dataset))
+        fetcher, rows = Fetcher(dataset, lambda samples: samples, batched=True), range(len(dataset))
         with KeptRandomState():
             chunks = (list(rows[start : start + _READ_AT_ONCE]) for start in rows[::_READ_AT_ONCE])
             sizes = np.array([pair for chunk in chunks for pair in _read(fetcher, chunk)])
-    return torch.from_numpy(sizes[:, 0 if sizes[:, 0].any() else 1].copy())
+    return torch.from_numpy(sizes[:, 0 if np.ptp(sizes[:, 0]) else 1].astype(np.int32))
 
 
 def _read(fetcher: Fetcher, rows: list[int]) -> list[tuple[int, int]]:
     """A row that cannot be read counts as empty. It raises in its own step, unless it is excluded by then."""
     try:
-        return fetcher[0, rows[0], rows]
+        samples = fetcher[0, rows[0], rows]
     except Exception:
-        return [pair for row in rows for pair in _read(fetcher, [row])] if len(rows) > 1 else [(0, 0)]
+        samples = None
+    if len(rows) == 1:
+        return [_sizes(samples)]
+    if isinstance(samples, list) and len(samples) == len(rows):  # `__getitems__` may give a finished batch instead
+        return list(map(_sizes, samples))
+    return [pair for row in rows for pair in _read(fetcher, [row])]
 
 
 def is_table(dataset: Any) -> bool:
@@ -59,7 +65,7 @@ def is_table(dataset: Any) -> bool:
 
 def _of_table(table: Any) -> np.ndarray:
     sizes = np.zeros((len(table), 2), np.int64)
-    for column in table.columns:
+    for column in table.flatten().columns:
         if hasattr(column.chunk(0), "value_lengths"):
             sizes[:, 0] += np.concatenate([one.value_lengths().fill_null(0).to_numpy() for one in column.chunks])
         elif str(column.type) in ("string", "large_string"):
@@ -72,8 +78,14 @@ def _sizes(value: Any) -> tuple[int, int]:
         return 0, len(value)
     if isinstance(value, torch.Tensor | np.ndarray):
         return (int(np.prod(value.shape)) if value.ndim else 0), 0
-    if isinstance(value, list) and value and isinstance(value[0], int | float):
+    if (
+        isinstance(value, list | tuple)
+        and value
+        and all(isinstance(item, int | float) for item in (value[0], value[-1]))
+    ):
         return len(value), 0
+    if dataclasses.is_dataclass(value):
+        value = [getattr(value, field.name) for field in dataclasses.fields(value)]
     parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
     sizes = list(map(_sizes, parts))
     return sum(numbers for numbers, _ in sizes), sum(characters for _, characters in sizes)

@@ -128,8 +128,12 @@ class Source:
         """The same data without just these rows."""
         raise NotImplementedError
 
-    def group(self, grouping: Sequence[Any] | None) -> None:
-        """Take the `Grouping` of the present epoch."""
+    def lengths(self) -> torch.Tensor:
+        """Of each sample, for a source that `is_grouped`. All samples are read for it."""
+        raise NotImplementedError
+
+    def group(self, grouping: Sequence[Any] | None, lengths: torch.Tensor | None) -> None:
+        """Take the `Grouping` of the present epoch, and the lengths that it goes by."""
 
     def by_length(self) -> "tuple[Source, torch.Tensor] | None":
         """A source of the same samples, the longest first, and their rows. None unless that is safe, and of use."""

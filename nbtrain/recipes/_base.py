@@ -228,6 +228,12 @@ def has_own_step(recipe: Recipe) -> bool:
     return users_step(recipe) is not None or type(recipe).format_batch is not Recipe.format_batch
 
 
+def has_own_passes(recipe: Recipe) -> bool:
+    """Whether code of the user's sees the batches of evaluations or predictions."""
+    methods = (getattr(type(recipe), name) for name in ("eval_step", "predict_step", "metric_inputs"))
+    return has_own_step(recipe) or not all(method.__module__.startswith("nbtrain.") for method in methods)
+
+
 def users_step(recipe: Recipe) -> Any:
     """The user's own function that computes a step's losses, if there is one."""
     step = type(recipe).train_step

@@ -245,3 +245,13 @@ def test_a_second_run_of_a_notebook_loads_its_own_new_run():
         trainer.load()
         assert trainer.total_steps_done == steps
         trainer.fit(steps=2)
+
+
+def test_a_backup_beside_the_run_is_left_alone_and_a_loaded_copy_has_each_branch_once():
+    trainer = make()
+    trainer.fit(steps=10)
+    trainer.rewind(3)
+    backup = shutil.copytree(trainer.output_path, f"{trainer.output_path}_backup")
+    assert make().load().parent == trainer.output_path
+    trainer.load(backup)
+    assert len(trainer.branches) == 1

@@ -44,7 +44,7 @@ def run_together(commands, **more):
     return outputs
 
 
-@pytest.mark.parametrize(("script", "checks"), [("two_ranks.py", 9), ("two_ranks_apart.py", 12)])
+@pytest.mark.parametrize(("script", "checks"), [("two_ranks.py", 9), ("two_ranks_apart.py", 13)])
 def test_numbers_decisions_and_resumes_with_a_launcher_of_coquis_kind(script, checks):
     commands = [[TESTS / "support" / script, f"--rank={rank}", "--group_id=test", "--use_ddp=true"] for rank in (0, 1)]
     first, second = run_together(commands, WORLD_SIZE="2", GLOO_SOCKET_IFNAME="lo")

@@ -1,5 +1,6 @@
 """Batches of samples of similar length."""
 
+import dataclasses
 import itertools
 from unittest import mock
 
@@ -70,6 +71,68 @@ def test_an_edit_within_an_epoch_repeats_and_misses_nothing_and_is_resumed_and_r
     assert_same_run(trainer, straight(10, grouped))
 
 
+@pytest.mark.parametrize("was_on", [False, True])
+@pytest.mark.parametrize("resumes", [False, True])
+def test_a_switch_within_an_epoch_takes_effect_with_the_next(was_on, resumes):
+    trainer = grouped(seen := [], group_by_length=was_on)
+    trainer.step(25)
+    if resumes:
+        path, trainer = trainer.save(), grouped(seen, group_by_length=not was_on)
+        trainer.load(path)
+    else:
+        trainer.config.group_by_length = not was_on
+    trainer.run_epoch(), trainer.run_epoch()
+    assert sorted(flat(seen[:51])) == list(range(403))
+    assert (padded(seen[:51]) < 1.3, padded(seen[51:]) < 1.3) == (was_on, not was_on)
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+def test_data_that_is_mended_within_an_epoch_keeps_its_order_and_is_measured_for_the_next(resumes):
+    mended = [(torch.full([LENGTHS[-1 - row]], row + 1), y) for row, (_, y) in enumerate(SAMPLES)]
+    trainer = grouped(seen := [])
+    trainer.step(25)
+    if resumes:
+        path, trainer = trainer.save(), grouped(seen, train=mended)
+        trainer.load(path)
+    else:
+        trainer.set(train_data=mended)
+    trainer.run_epoch(), trainer.run_epoch()
+    assert sorted(flat(seen[:51])) == list(range(403))
+    assert padded([[402 - row for row in rows] for rows in seen[51:]]) < 1.3
+
+
+class Cropped(torch.utils.data.Dataset):
+    def __init__(self, reads):
+        self.generator, self.note = torch.Generator().manual_seed(0), reads.append
+
+    def __len__(self):
+        return len(SAMPLES)
+
+    def __getitem__(self, row):
+        self.note(row)
+        x, y = SAMPLES[row]
+        return x[: torch.randint(1, len(x) + 1, (), generator=self.generator)], y
+
+    def state_dict(self):
+        return {"generator": self.generator.get_state()}
+
+    def load_state_dict(self, state):
+        self.generator.set_state(state["generator"])
+
+
+def test_lengths_that_depend_on_the_datas_state_are_measured_once_for_the_run():
+    trainer, resumed = grouped(train=Cropped([])), grouped(train=Cropped(reads := []))
+    trainer.step(25)
+    resumed.load(trainer.save())
+    del reads[:]
+    for one in (trainer, resumed):
+        one.set(batch_size=4, grad_accum_steps=2)
+        one.step(2)
+    assert len(reads) < 50
+    trainer.run_epoch(), trainer.run_epoch(), resumed.run_epoch(), resumed.run_epoch()
+    assert_same_run(resumed, trainer)
+
+
 def test_halves_make_the_same_steps():
     whole, halves = grouped(optimizer="sgd"), grouped(optimizer="sgd")
     whole.fit(2), halves.step(7)
@@ -133,12 +196,52 @@ def test_a_skip_of_an_epochs_first_batch_is_replayed():
         assert_equal(weights(model), then)
 
 
-def test_text_is_grouped_by_its_characters():
-    def tokenize(samples):
-        return pad_collate([(torch.full([len(text)], row + 1), 0) for text, row in samples])
+@dataclasses.dataclass
+class Example:
+    text: str
+    row: int
 
-    grouped(seen := [], train=[("x" * length, row) for row, length in enumerate(LENGTHS)], collate_fn=tokenize).fit(1)
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        lambda length, row: {"text": "x" * length, "row": row},
+        lambda length, row: {"text": "x" * length, "row": row, "labels": [0, 1, 0]},
+        lambda length, row: {"text": (7,) * length, "row": row},
+        lambda length, row: Example("x" * length, row),
+    ],
+)
+def test_samples_of_other_forms_are_grouped(sample):
+    def tokenize(samples):
+        samples = [one if isinstance(one, dict) else vars(one) for one in samples]
+        return pad_collate([(torch.full([len(one["text"])], one["row"] + 1), 0) for one in samples])
+
+    grouped(seen := [], train=[sample(length, row) for row, length in enumerate(LENGTHS)], collate_fn=tokenize).fit(1)
     assert padded(seen) < 1.2
+
+
+class FinishedBatches(torch.utils.data.Dataset):
+    def __len__(self):
+        return len(SAMPLES)
+
+    def __getitems__(self, rows):
+        return pad_collate([SAMPLES[row] for row in rows])
+
+
+def test_a_data_set_that_gives_finished_batches_is_grouped():
+    grouped(seen := [], train=FinishedBatches(), collate_fn=lambda batch: batch).fit(1)
+    assert padded(seen) < 1.2
+
+
+def test_a_change_of_shuffle_within_an_epoch_is_named(capsys):
+    trainer = make()
+    trainer.run_epoch()
+    trainer.config.shuffle = False
+    trainer.step()
+    assert "shuffle" not in capsys.readouterr().out
+    trainer.config.shuffle = True
+    trainer.step()
+    assert "shuffle has changed within an epoch" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("options", [{"shuffle": False}, {"train": DataLoader(SAMPLES, 8, collate_fn=pad_collate)}])

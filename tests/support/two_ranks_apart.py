@@ -18,6 +18,7 @@ from nbtrain._driving.commands import Evaluate
 from nbtrain._folder import saving
 from nbtrain._ui.previews import Previews
 from nbtrain.callbacks import Checkpoint, Preview
+from nbtrain.data import pad_collate
 from support import assert_equal, assert_same_run, at_step, data, make, plain_net, straight, weights
 from support.pairs import ARGS, run_checks
 
@@ -218,6 +219,20 @@ def check_shares_of_their_own_make_the_steps_of_one_process():
         paired(valid=ByRank(range(RANK, 37, 2))).worst()
     with pytest.raises(DatasetError, match="On one of the ranks, eval_data gave no batches"):
         paired(valid=ByRank(range(RANK)))
+
+
+def check_shares_of_their_own_are_grouped_by_their_own_lengths_also_after_a_resume():
+    def build():
+        rows = [(torch.full([1 + row * (3 + 4 * RANK) % 11], row), row % 3) for row in range(24 + 8 * RANK)]
+        options = {"collate_fn": pad_collate, "group_by_length": True, "batch_size": 4, "run_name": "grouped"}
+        return make(lambda _: torch.nn.EmbeddingBag(32, 3), rows, None, args=ARGS, **options)
+
+    trainer, resumed = build(), build()
+    path = trainer.fit(steps=3).checkpoint
+    trainer.fit(steps=12)
+    resumed.load(path)
+    resumed.fit(steps=12)
+    assert_same_run(resumed, trainer)
 
 
 def check_a_private_generator_does_not_pass_for_sharding():

@@ -20,13 +20,18 @@ from nbtrain.io._writing import InUse, copy_file, write_checkpoint, write_plain
 
 
 class BestFile:
-    """For one folder. The caller claims the folder before a write."""
+    """The caller claims the folder before a write."""
 
     def __init__(self, folder: RunFolder, notices: Notices) -> None:
         self._folder, self._notices = folder, notices
         self.step: int | None = None  # of the model in the file, where that is known
         self._former_target = ""
         self._stand_in: Path | None = None  # for a file that could not be replaced
+
+    def use(self, folder: RunFolder) -> None:
+        """The run goes on in this folder. After a load, that may be the same one as before."""
+        self._stand_in = self._stand_in if folder.path == self._folder.path else None
+        self._folder, self.step, self._former_target = folder, None, ""
 
     def path(self, suffix: str) -> Path:
         return _best_model_in(self._folder.path, suffix)

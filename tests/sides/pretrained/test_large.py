@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from nbtrain import Trainer
+from nbtrain import Recipe, Trainer
 from support import run_python
 
 LENGTHS = [3, 17, 5, 9, 30, 4, 12, 6, 21, 3, 8]
@@ -33,7 +33,14 @@ HEADS = {
 def built(head, data, **options):
     torch.manual_seed(0)
     model, widths = head(head.config_class(**SIZES, initializer_range=0.5)), []
-    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
+    layer = model.get_input_embeddings()
+
+    class Noting(type(layer)):  # a hook would keep the samples in their order
+        def forward(self, tokens):
+            widths.append(tokens.shape[1])
+            return super().forward(tokens)
+
+    layer.__class__ = Noting
     return Trainer(model, data, data, batch_size=4, display="none", save_checkpoints=False, **options), widths
 
 
@@ -66,6 +73,33 @@ def test_the_order_stays_where_a_result_could_depend_on_it():
     ]:
         trainer.eval()
         assert widths == expected
+
+
+def test_the_users_own_steps_and_hooks_see_the_samples_in_the_users_order():
+    head, lengths = transformers.BertForSequenceClassification, []
+    data = table(HEADS[head])
+
+    class ByLayer(Recipe):
+        def predict_step(self, batch):
+            return batch["attention_mask"].sum(1).expand(2, -1)  # the samples lie on the second axis
+
+    class Collecting(Recipe):
+        def eval_step(self, batch, criterion, optimizer_idx=None):
+            lengths.extend(batch["attention_mask"].sum(1).tolist())
+            return super().eval_step(batch, criterion)
+
+    assert built(head, data, recipe=ByLayer)[0].predict(data).tolist() == [LENGTHS, LENGTHS]
+    built(head, data, recipe=Collecting)[0].eval()
+    assert lengths == LENGTHS
+    trainer, widths = built(head, data)
+    features = []
+    hook = trainer.model.classifier.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0]))
+    logits = trainer.predict(data)["logits"]
+    hook.remove()
+    torch.testing.assert_close(trainer.model.classifier(torch.cat(features)[: len(data)]), logits)
+    del widths[:]
+    trainer.eval()
+    assert widths == [30, 9, 4]
 
 
 def test_a_table_is_grouped_by_length():
