@@ -1,5 +1,6 @@
 """Models that torch's `fully_shard` has spread over the ranks, and their tensors, of which each rank has a shard."""
 
+import contextlib
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -53,6 +54,14 @@ def reshard(units: Iterable[Any]) -> None:
     """A forward pass without a backward pass may leave a module with whole weights in place of its parameters."""
     for unit in units:
         unit.reshard()
+
+
+def abandon_pass(units: list[Any]) -> None:
+    """A pass may have been cut short. Older versions of torch have no way to go on from that."""
+    for unit in units:
+        with contextlib.suppress(AttributeError, RuntimeError):  # only an outermost module takes it
+            unit.reset_iter_state()
+    reshard(units)
 
 
 def whole_parameters(model: nn.Module) -> list[nn.Parameter]:

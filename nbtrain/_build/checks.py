@@ -12,12 +12,13 @@ from nbtrain._errors import ConfigError, some
 from nbtrain._hardware.devices import refuse_offloaded
 from nbtrain._nested import unwrap
 from nbtrain._notices import Notices
-from nbtrain._shards import is_shard, refusal
+from nbtrain._shards import is_shard, refusal, units_of
 from nbtrain._step.groups import Group, alternate
 from nbtrain._step.objective import Objective
 from nbtrain.optim._submodules import submodules_of
 
 # Each keeps a state of its parameter's shape, so the state can be cut as the weights are.
+_INTO_THE_MODEL = "Make its parameters part of the model, and compute the loss in the model's forward."
 _ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta")
 
 
@@ -42,8 +43,13 @@ def check_update(parts: Parts) -> None:
 
 def refuse_for_shards(parts: Parts) -> None:
     objective, groups, settings = parts.objective, parts.groups, parts.settings
+    trained = {parameter for group in groups for parameter in group.parameters if parameter.requires_grad}
+    if units_of(objective.criteria()):
+        raise ConfigError(f"nbtrain cannot train with a loss that is under fully_shard. {_INTO_THE_MODEL}")
     if parts.hardware.lockstep is None:
         return
+    if any(p in trained and not is_shard(p) for loss in objective.criteria() for p in loss.parameters()):
+        raise refusal("Training the parameters of a loss", _INTO_THE_MODEL)
     if objective.precision.scaler is not None:
         raise refusal("precision='fp16'", "Use precision='bf16', or fully_shard's own mp_policy.")
     if objective.conventions.steps_own_optimizers or (len(groups) > 1 and not parts.has_one_loss):

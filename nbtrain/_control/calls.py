@@ -69,13 +69,14 @@ class Calls:
             except TrainingInterrupted:
                 return self._interrupted(call, "")
             if call.kind == "fit":
-                self.saving.best.write()
+                self.saving.best.write_together()
                 loop.fire("on_fit_end")
             self.requests.serve()
         if call.is_single:
-            self.saving.best.write_later(self.engine.views.own.after_cell)
+            with self.engine.ranks.together():
+                self.saving.best.write_later(self.engine.views.own.after_cell)
         else:
-            self.saving.best.write()
+            self.saving.best.write_together()
         result = self._close(call, status, reason)
         if passed := loop.passed_over:
             batches = f"{passed:,} batches were" if passed > 1 else "1 batch was"
@@ -174,7 +175,8 @@ class Calls:
         if whole_until is not None and ranks.size > 1:  # a replay needs every rank
             return
         try:
-            self.saving.best.write()
+            if whole_until is not None:  # else the save writes it, once the other ranks have given their shards
+                self.saving.best.write()
             with contextlib.nullcontext() if whole_until is None else self.timeline.visits.before(step + 1):
                 path = self.saving.save_after_failure(error)
         except Exception as failure:

@@ -96,6 +96,8 @@ class Controller:
 
     def _carry_out(self, command: Command) -> Any:
         result: Any = None
+        if isinstance(command, Edit | Save) and self.engine.activity.thread is None:
+            self.meet(_CALLS[type(command)])
         match command:
             case End() if self.engine.activity.call is not None:
                 self.engine.inbox.post(command, "caller")
@@ -315,7 +317,7 @@ class Controller:
                 is_best = self.engine.loop.progress.best_step == self.engine.loop.progress.step
             try:
                 if is_best:
-                    self.saving.best.keep(always=True)
+                    self.saving.best.keep(always=True, on_all_ranks=True)
             finally:
                 if self.engine.activity.call is None:
                     self.saving.files.release()

@@ -4,7 +4,7 @@ import contextlib
 from typing import Any
 
 from nbtrain._driving.activity import Call
-from nbtrain._driving.commands import Edit, Save
+from nbtrain._driving.commands import CatchUp, Edit, Save
 from nbtrain._driving.engine import Engine
 from nbtrain._folder.saving import Saving
 from nbtrain._loop import set_values
@@ -15,7 +15,6 @@ from nbtrain.optim._submodules import submodules_of
 class Requests:
     def __init__(self, engine: Engine, saving: Saving, timeline: Timeline) -> None:
         self._engine, self._saving, self._follower, self._by_hand = engine, saving, timeline.follower, timeline.by_hand
-        self._has_stepped = False  # in the transition that has just been made
         self._seen_firings = 0
 
     def edit(self, values: dict[str, Any], *, by_hook: bool) -> None:
@@ -53,8 +52,9 @@ class Requests:
                 self.edit(edit.values, by_hook=False)
 
     def after_step(self) -> None:
-        """A save that is due goes through the inbox, where the other ranks learn of it."""
-        self._has_stepped = True
+        """A write that is due goes through the inbox, where the other ranks learn of it."""
+        if self._saving.is_behind:
+            self._engine.inbox.post(CatchUp(), "caller")
         if self._saving.count_step():
             self._engine.inbox.post(Save(keep=False), "caller")
 
@@ -81,9 +81,11 @@ class Requests:
         self._saving.unsaved.make_due()
         self._saving.unsaved.write_if_due()
         if loop.judge.take_new_best():
-            if self._engine.activity.is_with_all_ranks:
+            if is_with_all := self._engine.activity.is_with_all_ranks:
                 self._saving.gather_attributes()
-            self._saving.best.keep()
+            self._saving.best.keep(on_all_ranks=is_with_all)
+        if inbox and inbox.take_requests(CatchUp):
+            self._saving.catch_up()
         if saves := self._due_saves():
             self._save_each_path_once(saves)
         return bool(requests or saves)
@@ -95,9 +97,6 @@ class Requests:
 
     def _due_saves(self) -> list[Save]:
         saves = [request.command for request in self._engine.inbox.take_requests(Save)] if self._engine.inbox else []
-        has_stepped, self._has_stepped = self._has_stepped, False
-        if has_stepped:
-            self._saving.write_overdue()
         call = self._engine.activity.call
         is_interrupted = bool(saves and call and call.ending and call.ending.status == "interrupted")
         if is_interrupted and self._engine.parts.settings.save_on_interrupt:  # that save follows at once

@@ -33,6 +33,11 @@ class Save:
 
 
 @dataclass(frozen=True)
+class CatchUp:
+    """Bring the run's folder up to date after a load, and write a best model that has waited long enough."""
+
+
+@dataclass(frozen=True)
 class Evaluate:
     pass
 
@@ -69,7 +74,7 @@ class Press:
     button: Literal["play", "pause", "step", "epoch", "stop"]
 
 
-Command = End | Edit | Save | Evaluate | SkipBatch | Inspect | Suspect | Rewind | Switch | Press
+Command = End | Edit | Save | CatchUp | Evaluate | SkipBatch | Inspect | Suspect | Rewind | Switch | Press
 PAUSE, STOP = Press("pause"), Press("stop")
 Sender = Literal["hook", "caller", "view"]  # "hook" only for a hook within a transition
 

@@ -78,9 +78,13 @@ class Saving:
             self._seconds_to_write = size_of(capture(self._engine.parts, self._engine.loop)) / _BYTES_A_SECOND
         return self._seconds_trained >= min(self._seconds_to_write / _SHARE, _MOST_SECONDS)
 
-    def write_overdue(self) -> None:
-        """After an update, catch up with a load, and write a best model that has waited long enough."""
-        if self.files.is_behind or self.best.is_overdue:
+    @property
+    def is_behind(self) -> bool:
+        return self.files.is_behind or self.best.is_overdue
+
+    def catch_up(self) -> None:
+        """Write what is overdue. Within a call, the other ranks learn how it went."""
+        with self._engine.ranks.together() if self._engine.activity.is_with_all_ranks else contextlib.nullcontext():
             self.files.catch_up()
             self.best.write()
 

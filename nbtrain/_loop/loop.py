@@ -131,6 +131,7 @@ class Loop:
         self.progress.moves += 1
         if interrupt:
             raise interrupt
+        self.ordering.settle(self._builder.parts, self.progress)  # so that the epoch's first snapshot has the lengths
 
     def _step(self, measures_layers: bool) -> None:
         progress, journal, self.is_stepping = self.progress, self.journal, True

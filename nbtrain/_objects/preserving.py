@@ -9,7 +9,7 @@ from torch import nn
 from nbtrain._marks import PutBack, run_all
 from nbtrain._objects.attributes import ObjectState
 from nbtrain._objects.tensors import KeptTensors
-from nbtrain._shards import reshard, units_of
+from nbtrain._shards import abandon_pass, reshard, units_of
 
 
 class Preserver:
@@ -45,6 +45,7 @@ class Preserver:
             yield
         except BaseException:
             may_remember = False
+            abandon_pass(self._units)
             raise
         finally:
             reshard(self._units)

@@ -262,7 +262,8 @@ class Evaluator:
             count = len(outputs)
             self._objective.conventions.end_pass()
             if count > 1 and set(sizes) == {samples} and is_ambiguous(outputs[-1], samples):
-                with contextlib.suppress(Exception):  # not every model takes a batch of another size
+                # Not every model takes a batch of another size.
+                with contextlib.suppress(Exception), self._objective.preserver().preserved():
                     other, size = source.resized_batch() or (None, samples - 1)
                     other = rows_of(batch, samples, slice(1, None)) if other is None else self._objective.prepare(other)
                     outputs_there = self._predicted(other)

@@ -48,9 +48,14 @@ class HandChanges:
         if has_other_attributes or (options and not is_alone):  # ranks record the same edits, and may assign apart
             self._engine.snapshots.pin_next()
         options = options if is_alone else {}
-        if before is None or not (options or _differs(before, now)):
+        if before is None:
             return
-        changed = [one for one in _CHANGEABLE if _differs(before[one.name], now[one.name])]
+        names = {name for name in now if _differs(before[name], now[name])} if _differs(before, now) else set()
+        if parts.hardware.lockstep is not None:  # a write may have left this rank's shard as it was
+            names = names.union(*parts.hardware.ranks.gather(names))
+        if not (options or names):
+            return
+        changed = [one for one in _CHANGEABLE if one.name in names]
         edits = {one.name: one.as_edit(parts, before[one.name], now[one.name]) for one in changed}
         values = {name: edit for name, edit in edits.items() if edit is not None}
         others = [name for name in edits if name not in values and not (name in _WITH_LAYERS and "layers" in edits)]
@@ -74,8 +79,9 @@ class HandChanges:
 
     def record_change(self, values: dict[str, Any], others: list[str]) -> None:
         """`others` names changes that no replay can make. A token tells two such edits apart."""
-        is_alone = self._engine.ranks.size == 1  # ranks must record the same edits
-        token = secrets.token_hex(4) if others and is_alone else ""
+        token, ranks = secrets.token_hex(4) if others else "", self._engine.ranks
+        if ranks.size > 1:  # ranks must record the same edits, but only those with shards are sure to be here together
+            token = "" if self._engine.parts.hardware.lockstep is None else ranks.gather(token)[0]
         self._engine.journal.record_edit(
             self._engine.loop.progress, "change", {**values, "others": others, "token": token}
         )

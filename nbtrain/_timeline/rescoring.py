@@ -32,7 +32,7 @@ class Rescoring:
         ):
             return False
         step, old, had_terms = loop.progress.best_step, loop.progress.best or 0.0, bool(loop.progress.best_terms)
-        self.saving.best.write()
+        self.saving.best.write_together()
         in_file = self.travel.reach.best_in_file(Line.of(loop.journal), step)
         score = parts.hardware.ranks.gather(self._score(step, in_file))[0]
         if (score is None and not had_terms) or (score is not None and math.isclose(score, old, rel_tol=_ROUNDING)):
@@ -53,7 +53,7 @@ class Rescoring:
             progress = {**run["progress"], "best": score, "best_terms": terms}
             in_file.state = {**in_file.state, "run": {**run, "progress": progress}}
             self.saving.best.offer(in_file)
-            self.saving.best.write()
+        self.saving.best.write_together()
         return True
 
     def _score(self, step: int, in_file: Snapshot | None) -> float | None:

@@ -43,7 +43,7 @@ class Rewinder:
 
     def keep_line(self) -> KeptLine:
         """Before a load: save the end of the present line, so that it can become a branch."""
-        self.saving.best.write()
+        self.saving.best.write_together()
         line, end_file, files = Line.of(self.engine.journal), self.saving.save_end_of_line(), self.saving.files
         record = BranchRecord(secrets.token_hex(4), end_file, "", 0)
         pinned = [snapshot for snapshot in self.engine.snapshots.kept if snapshot.is_pinned]
@@ -105,7 +105,7 @@ class Rewinder:
         wanted = line.before_changes_at(step) if target == "best" else line
         if step == now and len(wanted.edits) == len(line.edits):
             return
-        self.saving.best.write()
+        self.saving.best.write_together()
         start = self.travel.reach.start_for(wanted, step, self.engine.snapshots.kept) if 0 <= step <= now else None
         if start is None:
             raise self.travel.reach.out_of_reach(f"rewind to step {step}", step, line)
@@ -202,7 +202,7 @@ class Rewinder:
 
     def switch(self, which: Any) -> None:
         which = self._branch(which)
-        self.saving.best.write()
+        self.saving.best.write_together()
         line, there = Line.of(self.engine.journal), self.branches[which]
         end = there.end or dataclasses.replace(self.travel.reach.read(there.end_file), structure=there.structure)
         self.travel.reach.check_fit(end, f"switch to {which}")

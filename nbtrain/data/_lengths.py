@@ -78,11 +78,8 @@ def _sizes(value: Any) -> tuple[int, int]:
         return 0, len(value)
     if isinstance(value, torch.Tensor | np.ndarray):
         return (int(np.prod(value.shape)) if value.ndim else 0), 0
-    if (
-        isinstance(value, list | tuple)
-        and value
-        and all(isinstance(item, int | float) for item in (value[0], value[-1]))
-    ):
+    telling = value[:1] if isinstance(value, list) else value if isinstance(value, tuple) else ()
+    if telling and all(isinstance(item, int | float) for item in telling):
         return len(value), 0
     if dataclasses.is_dataclass(value):
         value = [getattr(value, field.name) for field in dataclasses.fields(value)]

@@ -347,7 +347,7 @@ def test_step_writes_no_file_and_keeps_its_large_outputs(monkeypatch):
     before = weights(trainer)["1.weight"]
     monkeypatch.setattr("nbtrain._scratch.spilled", pytest.fail)
     monkeypatch.setattr(trainer._engine.snapshots, "consider", lambda: None)
-    monkeypatch.setattr(trainer._controller.saving.best, "keep", lambda: None)
+    monkeypatch.setattr(trainer._controller.saving.best, "keep", lambda **_: None)
     bias, result = trainer.model[1].bias.detach().clone(), trainer.step()
     moved = torch.cat([(trainer.model[1].weight - before).flatten(), trainer.model[1].bias - bias]).double().norm()
     assert result.outputs.shape == (256, 8192) and result.layers["1"]["update_norm"] == pytest.approx(

@@ -220,6 +220,21 @@ def test_samples_of_other_forms_are_grouped(sample):
     assert padded(seen) < 1.2
 
 
+def test_a_sample_that_begins_and_ends_with_a_number_is_grouped_by_what_lies_between():
+    train = [(row % 7, x, y) for row, (x, y) in enumerate(SAMPLES)]
+    grouped(seen := [], train=train, collate_fn=lambda samples: pad_collate([one[1:] for one in samples])).fit(1)
+    assert padded(seen) < 1.2
+
+
+def test_a_replay_from_the_start_does_not_measure_again():
+    trainer = grouped(train=Cropped(reads := []), save_checkpoints=False)
+    trainer._engine.snapshots.clock = lambda: 0.0
+    trainer.step(6)
+    del reads[:]
+    trainer.rewind(3)
+    assert len(reads) == 3 * 8
+
+
 class FinishedBatches(torch.utils.data.Dataset):
     def __len__(self):
         return len(SAMPLES)

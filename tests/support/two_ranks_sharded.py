@@ -4,6 +4,7 @@ import functools
 import itertools
 import os
 import signal
+import time
 from unittest import mock
 
 import pytest
@@ -16,10 +17,12 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
-from nbtrain import ConfigError, NonFiniteError, TrainingInterrupted
+from nbtrain import CheckpointError, ConfigError, NonFiniteError, TrainingInterrupted
+from nbtrain._folder.best import keeping
+from nbtrain._folder.files import Files
 from nbtrain._hardware import lockstep
 from nbtrain.callbacks import EMA, EarlyStopping, LayerStats
-from support import assert_best_agrees, assert_equal, data, noisy_net, pairs, plain_net
+from support import assert_best_agrees, assert_equal, at_step, data, noisy_net, pairs, plain_net
 from support.pairs import ARGS, alone, on_rank_1, run_checks
 
 RANK, SIZE, NAMES = ARGS.rank, int(os.environ["WORLD_SIZE"]), itertools.count()
@@ -269,6 +272,80 @@ def check_a_failure_on_all_ranks_is_saved_and_the_run_goes_on():
     assert_alike(failing, sound, rtol=0)
 
 
+def check_a_change_by_hand_in_one_ranks_shard_is_every_ranks_edit_and_gets_a_file_of_its_own():
+    trainer = paired()
+    trainer.step(2)
+    base, saved = trainer.save(), {}
+    for value in (0.5, 0.25):
+        trainer.load(base)
+        trainer.model.gain.data.fill_(value)  # its one value lies on rank 0
+        saved[value] = trainer.save()
+    for value, path in saved.items():
+        trainer.load(path)
+        assert weights(trainer)["gain"].item() == value
+    trainer.step(2)
+    then = weights(trainer)
+    trainer.step(2)
+    assert [edit.kind for edit in trainer._engine.journal.edits] == ["change"]
+    trainer.rewind(4)
+    assert_equal(weights(trainer), then)
+
+
+def check_an_evaluation_after_a_pass_that_failed_inside_the_model():
+    trainer = paired(save_checkpoints=False)
+    trainer.step(2)
+    before = trainer.eval()
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        trainer.predict(torch.zeros(5, 9))
+    assert trainer.eval() == before
+
+
+def improving(**options):
+    """Each step is evaluated, and gives a best model."""
+    scores = itertools.count()
+    return paired(
+        run_eval_steps=1, evaluate=lambda _: {"score": next(scores)}, target_loss="score", target_mode="max", **options
+    )
+
+
+def check_a_full_disk_at_the_best_model_ends_the_call_on_all_ranks():
+    full = mock.patch("nbtrain.io._writing.synced", side_effect=OSError(28, "No space"))
+    with full, pytest.raises(CheckpointError, match="No space"):
+        (trainer := paired()).fit(3)
+    assert trainer.save("elsewhere.pth.tar").exists()
+
+    def let_it_be_overdue(trainer):
+        trainer._controller.saving.best._due = 0.0
+
+    for callbacks in ([], at_step(3, let_it_be_overdue)):  # it waits for the end of the call, or until it is due
+        with mock.patch.object(keeping, "_BEST_SECONDS", 1e6):
+            (trainer := improving(callbacks=callbacks, batch_size=2)).step(1)
+            with full, pytest.raises(CheckpointError, match="No space"):
+                trainer.step(4)
+        assert trainer.total_steps_done == (3 if callbacks else 5)
+        trainer.step(2)
+        assert torch.load(trainer.output_path / "best_model.pth.tar")["step"] == trainer.total_steps_done
+
+
+def check_a_nan_is_saved_while_a_best_model_waits_for_a_slow_disk():
+    (x, y), write_best = data(), Files.write_best
+    x[3 * 2 * SIZE] = torch.inf
+    trainer = improving(train=(x, y), batch_size=2, shuffle=False, check_finite_data=False)
+
+    def slowly(files, contents, first_step):
+        time.sleep(3 * (contents["step"] == 3))
+        write_best(files, contents, first_step)
+
+    with (
+        mock.patch.object(keeping, "_BEST_SECONDS", 1e6),
+        mock.patch.object(lockstep, "_AFTER_FAILURE", 2.0),
+        mock.patch.object(Files, "write_best", slowly),
+        pytest.raises(NonFiniteError, match="at step 4"),
+    ):
+        trainer.fit(1)
+    assert (trainer.output_path / "checkpoint_3.pth.tar").exists()
+
+
 def check_mixed_precision():
     policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
     one = alone(model=Net, batch_size=8 * SIZE, optimizer="sgd", lr=0.1)
@@ -298,6 +375,11 @@ def check_what_cannot_work_is_refused_by_name():
             paired(**options)
     with pytest.raises(ConfigError, match="Training 2.weight, 2.bias, which fully_shard has not covered"):
         pairs.paired(model=partly)
+    loss = nn.Bilinear(3, 3, 1)
+    with pytest.raises(ConfigError, match="parameters of a loss cannot work .* part of the model"):
+        paired(loss=loss, optimizer=lambda own: torch.optim.SGD([*own, *loss.parameters()]), lr=...)
+    with pytest.raises(ConfigError, match="a loss that is under fully_shard"):
+        paired(loss=fully_shard(loss))
     with pytest.raises(ConfigError, match="returns no loss"):
         paired(recipe=lambda model, batch: None, loss=None).step()
     with pytest.raises(ConfigError, match="how metrics= is to read"):

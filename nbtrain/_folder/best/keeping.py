@@ -1,5 +1,6 @@
 """The one owner of the best model: it keeps those weights until they are written, and knows where they are."""
 
+import contextlib
 import math
 import time
 import weakref
@@ -15,7 +16,7 @@ from nbtrain._folder.lines import Line
 from nbtrain._folder.past.keeping import Past
 from nbtrain._nested import deep_copy
 from nbtrain._scratch import SMALL, NoRoom
-from nbtrain._state.capturing import size_of
+from nbtrain._state.capturing import State, size_of
 from nbtrain._state.snapshots import Snapshot
 
 _BEST_SECONDS = 5.0  # a best model waits at least this long after the last was written
@@ -42,15 +43,20 @@ class BestModel:
     def unwritten_step(self) -> int | None:
         return None if self._unwritten is None else self._unwritten.step
 
-    def keep(self, *, always: bool = False) -> None:
-        """The present weights are the best so far. They are written soon, but not many times a second."""
-        parts, journal = self._engine.parts, self._engine.journal
-        if not (always or parts.settings.save_checkpoints):
+    def keep(self, *, always: bool = False, on_all_ranks: bool = False) -> None:
+        """The present weights are the best so far. They are written soon, but not many times a second.
+
+        `on_all_ranks`: every rank makes this call, and so can learn that rank 0's write has failed.
+        """
+        if not (always or self._engine.parts.settings.save_checkpoints):
             return
         self._unwritten, shards = None, shards_to_write(self._engine)
-        if not self._files.is_writer:
-            return
-        state = shards or state_to_write(self._engine)
+        with self._engine.ranks.together() if on_all_ranks else contextlib.nullcontext():
+            if self._files.is_writer:
+                self._write_or_hold(shards or state_to_write(self._engine), always=always)
+
+    def _write_or_hold(self, state: State, *, always: bool) -> None:
+        parts, journal = self._engine.parts, self._engine.journal
         is_due = always or parts.settings.save_all_best or time.monotonic() >= self._due or self._is_last()
         marks = journal.history._lengths(), len(journal.edits)
         if self._engine.activity.is_replaying or not is_due:
@@ -95,6 +101,11 @@ class BestModel:
             self._files.write_best(contents, steps[0] if steps else 0)
         self._unwritten, self._due = None, time.monotonic() + max(_BEST_SECONDS, 20 * (time.monotonic() - began))
         self._past.catch_up()
+
+    def write_together(self) -> None:
+        """As `write`, where all ranks are present. If rank 0 fails, all raise."""
+        with self._engine.ranks.together():
+            self.write()
 
     def _contents(self, best: Snapshot) -> dict[str, Any]:
         line = Line(self._engine.journal.history, self._engine.journal.edits).up_to(best)

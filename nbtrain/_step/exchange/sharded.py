@@ -14,7 +14,7 @@ import torch
 from nbtrain._hardware.contact import explaining_loss
 from nbtrain._hardware.ranks import Ranks
 from nbtrain._metrics import Record
-from nbtrain._shards import refusal, reshard, units_of, whole_parameters
+from nbtrain._shards import abandon_pass, refusal, units_of, whole_parameters
 from nbtrain._step.exchange.base import Backward, nodes_of, scale_gradients
 from nbtrain._step.exchange.summed import Shared
 from nbtrain._step.groups import Group
@@ -80,11 +80,6 @@ class Sharded(Shared):
         return [torch.tensor(math.hypot(*own), device="cpu") for own in zip(*rows, strict=True)]
 
     def abandon(self) -> None:
-        """A pass may have been cut short. Older versions of torch have no way to go on from that."""
-        units = units_of([self._objective.model])
-        for unit in units:
-            with contextlib.suppress(AttributeError, RuntimeError):  # only an outermost module takes it
-                unit.reset_iter_state()
-        reshard(units)
+        abandon_pass(units_of([self._objective.model]))
         for parameter in self._whole or ():
             parameter.grad = None
