@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from nbtrain._generators import is_generator, put_state, state_of
-from nbtrain._internals import OF_ANY_MODULE
+from nbtrain._internals import OF_ANY_MODULE, layers_of
 
 PutBack = Callable[[], None]
 _DEEPEST, _LONGEST = 3, 1000  # levels of containers, and the items of one that is looked into
@@ -26,12 +26,15 @@ _CONTAINERS = (list, dict, set, deque)
 class Mark:
     def __init__(self) -> None:
         self._containers: list[tuple[Any, Any]] = []
+        self._classes: list[tuple[nn.Module, type, dict[str, property] | None]] = []
         self._steps: list[PutBack] = []
 
     def add_object(self, holder: Any, left_alone: Collection[str] = ()) -> None:
         attributes, is_module = getattr(holder, "__dict__", None), isinstance(holder, nn.Module)
-        if not isinstance(attributes, dict) or (is_module and _is_lazy(holder)):  # no class can be changed back
+        if not isinstance(attributes, dict) or (is_module and _is_lazy(holder)):  # its first pass cannot be undone
             return
+        if is_module:
+            self._add_class(holder)
         if left_alone:
             self._steps.append(functools.partial(_put_others, attributes, dict(attributes), left_alone))
         else:
@@ -42,6 +45,11 @@ class Mark:
                     self.add_value(value)
             elif isinstance(value, _CONTAINERS):  # hooks, layers, parameters and buffers
                 self._containers.append((value, value.copy() if value else ()))
+
+    def _add_class(self, module: nn.Module) -> None:
+        """A parametrization, such as weight norm, gives a module its own class, with a property for each weight."""
+        is_parametrized = "parametrizations" in layers_of(module)
+        self._classes.append((module, type(module), _properties(type(module)) if is_parametrized else None))
 
     def add_attribute(self, attributes: dict[str, Any], name: str) -> None:
         """One attribute of any size. To be quick, a long list is taken to change only by growing."""
@@ -73,6 +81,11 @@ class Mark:
             self._steps.append(functools.partial(put_state, value, state_of(value)))
 
     def put_back(self) -> None:
+        for module, kind, properties in self._classes:
+            if type(module) is not kind:
+                module.__class__ = kind
+            if properties is not None:
+                _put_properties(kind, properties)
         for container, before in self._containers:
             if (container or before) and not _holds(container, before):
                 refill(container, before)
@@ -102,6 +115,17 @@ def refill(container: Any, contents: Any) -> None:
             container[key] = item
     else:
         (container.update if isinstance(container, set) else container.extend)(contents)
+
+
+def _properties(kind: type) -> dict[str, property]:
+    return {name: value for name, value in vars(kind).items() if isinstance(value, property)}
+
+
+def _put_properties(kind: type, before: dict[str, property]) -> None:
+    for name in _properties(kind).keys() - before.keys():
+        delattr(kind, name)
+    for name, value in before.items():
+        setattr(kind, name, value)
 
 
 def _items(container: Any) -> Iterable[Any]:

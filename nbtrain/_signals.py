@@ -12,7 +12,13 @@ from nbtrain._errors import NbtrainError
 
 _T = TypeVar("_T")
 # These modules only pass a call on to the user's code, and leave nothing half done if that code raises.
-_GO_BETWEENS = ("nbtrain.recipes.", "nbtrain._compat.", "nbtrain.data._workers", "nbtrain._step.shortcuts")
+_GO_BETWEENS = (
+    "nbtrain.recipes.",
+    "nbtrain._compat.",
+    "nbtrain.data._workers",
+    "nbtrain.data._lengths",
+    "nbtrain._step.shortcuts",
+)
 
 
 def abandonable(function: Callable[..., _T], *arguments: Any) -> _T:

@@ -4,10 +4,18 @@ import signal
 import pytest
 import torch
 
+from nbtrain._seeding import seed_all
+
 torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts a job in the background with SIGINT ignored
 if not os.environ.get("NBTRAIN_REAL_ACCELERATOR"):  # also for the kernels and scripts that the tests start
     os.environ.update(NBTRAIN_DEVICE="cpu", CUDA_VISIBLE_DEVICES="-1")
+
+
+@pytest.fixture(autouse=True)
+def with_the_same_draws():
+    """A model that a test builds has the same weights in every run."""
+    seed_all(0)
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ from nbtrain._control import out_of_memory
 from nbtrain._control.goals import refuse_epochs_without_data
 from nbtrain._control.requests import Requests
 from nbtrain._driving.activity import Call
-from nbtrain._driving.commands import End, Rewind, Save
+from nbtrain._driving.commands import CatchUp, End, Rewind, Save
 from nbtrain._driving.engine import Engine
 from nbtrain._errors import CheckpointError, ConfigError, NonFiniteError, TrainingInterrupted, shown
 from nbtrain._folder.saving import Saving
@@ -38,7 +38,8 @@ class Calls:
         if call.kind == "epoch":
             refuse_epochs_without_data(parts)
         self.engine.loop.passed_over = 0
-        self.saving.begin(claims=call.kind != "step")
+        with self.engine.ranks.together():
+            self.saving.begin(claims=call.kind != "step")
         self.engine.activity.open(call, progress)
         display = "none" if call.is_reached(progress) else self.engine.display
         self.engine.views.tell(lambda view: view.begin(call.kind, display, is_background=call.is_background))
@@ -193,7 +194,7 @@ class Calls:
     ) -> None:
         if self.engine.inbox:
             self.engine.inbox.collect_own()
-            self.engine.inbox.take_requests(End | Rewind)  # they were meant for this call
+            self.engine.inbox.take_requests(End | Rewind | CatchUp)  # they were meant for this call
         was_open = call.is_open
         self.engine.activity.close(call, status, result.reason if result else "", error)
         if was_open:

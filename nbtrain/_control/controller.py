@@ -111,8 +111,7 @@ class Controller:
             case Save():
                 with self.between_steps(is_lenient=True):
                     if command.path is None and self.engine.activity.call is None:
-                        self.saving.begin(claims=True)  # which may choose another folder
-                        self.timeline.regainer.ensure(is_alone=self.engine.ranks.size > 1)
+                        self._prepare_to_save()
                     result = self.saving.save(command)
             case Evaluate():
                 result = self.evaluate(None, halts=[PAUSE, STOP])
@@ -138,6 +137,12 @@ class Controller:
         if not isinstance(command, End) and not (self.engine.activity.call and self.engine.activity.call.ending):
             self.engine.views.changed()
         return result
+
+    def _prepare_to_save(self) -> None:
+        """Between calls. One rank may save alone, unless the model is sharded."""
+        with contextlib.nullcontext() if self.engine.parts.hardware.lockstep is None else self.engine.ranks.together():
+            self.saving.begin(claims=True)  # which may choose another folder
+            self.timeline.regainer.ensure(is_alone=self.engine.ranks.size > 1)
 
     def _press(self, button: str) -> None:
         if (call := self.engine.activity.call) is not None:
@@ -183,7 +188,8 @@ class Controller:
     def _train(self, call: Call) -> RunResult:
         self._mend_folder(call)
         result = self._training.run(call, self._obey_click)
-        if call.kind == "fit" and self._mend_folder(None):  # it may have been deleted while the call ran
+        # The folder may have been deleted while the call ran.
+        if call.kind == "fit" and self.engine.ranks.any(self._mend_folder(None)):
             self.saving.end()
         return result
 
@@ -194,7 +200,8 @@ class Controller:
         if self.saving.best.needs_a_look() or (call is None and self.timeline.regainer.is_file_gone()):
             with self.requests.working(None):
                 if call is not None:
-                    self.saving.begin(claims=False)  # which may choose another folder
+                    with self.engine.ranks.together():
+                        self.saving.begin(claims=False)  # which may choose another folder
                 self.timeline.regainer.ensure()
         return self.saving.best.unwritten_step is not None
 
@@ -214,7 +221,8 @@ class Controller:
         self.claim.take()
         self._training.end_background(End("paused", f"{name}() took over"))
         if name != "step" and self.engine.activity.call is None:
-            self.saving.best.write_delayed()
+            with self.engine.ranks.together():
+                self.saving.best.write_delayed()
         self.requests.follow_cells(has_been_away=self.engine.activity.thread is None)
 
     def meet(self, name: str) -> None:

@@ -44,9 +44,11 @@ class Requests:
 
     def follow_cells(self, *, has_been_away: bool) -> None:
         """Follow what the user has changed. `has_been_away`: no work on the run has surrounded this."""
-        edit = self._follower.before_call()
-        if has_been_away:
-            self._by_hand.record()
+        try:
+            edit = self._follower.before_call()
+        finally:  # a wrong assignment may be one rank's alone
+            if has_been_away:
+                self._by_hand.record()
         if edit:
             with self.working(None):
                 self.edit(edit.values, by_hook=False)
@@ -84,8 +86,8 @@ class Requests:
             if is_with_all := self._engine.activity.is_with_all_ranks:
                 self._saving.gather_attributes()
             self._saving.best.keep(on_all_ranks=is_with_all)
-        if inbox and inbox.take_requests(CatchUp):
-            self._saving.catch_up()
+        if inbox and inbox.take_requests(CatchUp) and self._engine.activity.is_with_all_ranks:
+            self._saving.catch_up()  # a call that has failed does that with its last save
         if saves := self._due_saves():
             self._save_each_path_once(saves)
         return bool(requests or saves)

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,10 +53,10 @@ class Line:
         """Whether layers or weights were changed by hand."""
         return any(edit.kind == "change" and {"layers", "weights"} & set(edit.values["others"]) for edit in self.edits)
 
-    def before_changes_at(self, step: int) -> "Line":
-        """Without what the user changed by hand once this step was done, and all later edits."""
+    def before_changes_at(self, step: int, kept: int = 0) -> "Line":
+        """Without the changes by hand after this step, apart from the first `kept`, and without all later edits."""
         changes = (n for n, edit in enumerate(self.edits) if edit.step >= step and edit.kind == "change")
-        return Line(self.history, self.edits[: next(changes, None)])
+        return Line(self.history, self.edits[: next(itertools.islice(changes, kept, None), None)])
 
     def passes(self, label: Label) -> bool:
         """Whether the file with this label was written on this line."""

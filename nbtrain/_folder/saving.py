@@ -59,7 +59,9 @@ class Saving:
             self.files.check_writable(claims=claims)
 
     def end(self) -> None:
-        self.best.write_and_release()
+        """On all ranks."""
+        with self._engine.ranks.together():
+            self.best.write_and_release()
 
     def count_step(self) -> bool:
         """Count an update's time. Returns whether a checkpoint is due."""
@@ -83,8 +85,8 @@ class Saving:
         return self.files.is_behind or self.best.is_overdue
 
     def catch_up(self) -> None:
-        """Write what is overdue. Within a call, the other ranks learn how it went."""
-        with self._engine.ranks.together() if self._engine.activity.is_with_all_ranks else contextlib.nullcontext():
+        """On all ranks: write what is overdue."""
+        with self._engine.ranks.together():
             self.files.catch_up()
             self.best.write()
 
@@ -245,8 +247,10 @@ class Saving:
                 target.name: self._present_contents(state, signature, target),
                 **self.best.files_for_new_line(),
             }
-        with self._engine.timing.doing("saving"):
-            interrupt = files.commit(move, new_files)
+        with self._engine.timing.doing("saving"), parts.hardware.ranks.together():
+            interrupt = files.commit(move, new_files) if files.is_writer else None
+        if not files.is_writer:  # only now, since a failure of rank 0 keeps all ranks on their line
+            files.commit(move, {})
         self.best.forget()
         self._seconds_trained = 0.0
         self._saved_step = self._engine.loop.progress.step if parts.settings.save_checkpoints else -1
@@ -262,9 +266,9 @@ class Saving:
         return path, f"Saved {shown(path)}"
 
     def end_quietly(self) -> None:
-        """As `end`, but it raises nothing, since the call is ending with an error of its own."""
+        """For a call that is ending with an error of its own, perhaps on this rank alone. It raises nothing."""
         with contextlib.suppress(CheckpointError):
-            self.end()
+            self.best.write_and_release()
 
 
 def _moves_in(path: Path) -> int | None:

@@ -1,6 +1,7 @@
 """Evaluate the run, and decide which step has the best score."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator
 
@@ -160,6 +161,8 @@ class Judge:
         if not (math.isfinite(score) and (is_better or (may_tie and score == progress.best))):
             return False
         progress.best, progress.best_step, progress.best_terms = score, progress.step, terms
+        at_this_step = itertools.takewhile(lambda edit: edit.step == progress.step, reversed(self._journal.edits))
+        progress.best_changes = sum(edit.kind == "change" for edit in at_this_step)
         progress.best_settings = {name: self._builder.parts.settings[name] for name in OF_THE_LINE}
         progress.best_settings["batch_size"] = progress.batch_size or progress.best_settings["batch_size"]
         return True

@@ -129,9 +129,10 @@ class Loop:
             self._idle.begin_epoch(self._builder.parts.objective, self._builder.parts.groups)
         self.progress.phase = "train"
         self.progress.moves += 1
+        if not interrupt or self._builder.parts.hardware.ranks.size > 1:  # ranks may exchange their lengths
+            self.ordering.settle(self._builder.parts, self.progress)  # so that the epoch's first snapshot has them
         if interrupt:
             raise interrupt
-        self.ordering.settle(self._builder.parts, self.progress)  # so that the epoch's first snapshot has the lengths
 
     def _step(self, measures_layers: bool) -> None:
         progress, journal, self.is_stepping = self.progress, self.journal, True

@@ -30,6 +30,7 @@ class Progress:
     score: float | None = None  # the newest value of the target
     best: float | None = None
     best_step: int = -1
+    best_changes: int = 0  # how many changes by hand had been made at that step when it was scored
     best_terms: str = ""  # names the loss and the data that it was scored with; "" if that is not known
     best_settings: dict[str, Any] = field(default_factory=dict)  # those that can change, as they were at that step
     goal: Goal | None = None  # what the last fit was to reach

@@ -67,18 +67,18 @@ class ObjectState:
         self._look(by_user=False)
         self._is_users_turn = True
 
-    def end_users_turn(self) -> tuple[Entries, bool]:
-        """The assignments that an edit can hold, and whether anything else has changed."""
+    def end_users_turn(self) -> tuple[Entries, list[bool]]:
+        """The assignments that an edit can hold; and for each other change, whether passes are known to make it."""
         self._is_users_turn = False
         return self._look(by_user=True)
 
-    def _look(self, *, by_user: bool) -> tuple[Entries, bool]:
+    def _look(self, *, by_user: bool) -> tuple[Entries, list[bool]]:
         if not self._watch.has_changed():
-            return {}, False
+            return {}, []
         looks = [(one, one.look()) for one in self._tracked.values()]
         hooked = [one.prefix for one, look in looks if look.has_other_hooks]
         rebuilt = [one.prefix for one, look in looks if look.has_other_layers]
-        assignments, has_others, has_new_helpers = Entries(), False, False
+        assignments, others, has_new_helpers = Entries(), list[bool](), False
         for one, changes in ((one, look.changes) for one, look in looks if look.changes):
             has_new_helpers |= any(map(_has_helpers, (value for pair in changes.values() for value in pair)))
             changes = {name: pair for name, pair in changes.items() if not self._is_ignored(one.prefix + name)}
@@ -91,12 +91,12 @@ class ObjectState:
                     one.assigned[name] = None
                     assignments[one.prefix + name] = one.entry(name, value)
                 else:
+                    others.append((one, name) in self._written)
                     self._note_written(one, name, undoes_in_steps=not by_user)
-                    has_others = True
         if has_new_helpers:
             self._list_holders()
         self._watch = Watch.joined([one.watch for one in self._tracked.values()])
-        return assignments, has_others
+        return assignments, others
 
     def _sort_out(self, one: Tracked, look: Look, *, by_user: bool) -> dict[str, Any]:
         """The new values that are state. A flag that has changed along with something else is tied to that thing.

@@ -1,7 +1,7 @@
 """The kinds of state that a run has. To add one, write a `Component` and list it in `COMPONENTS`."""
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -161,7 +161,7 @@ class Modes(Component):
 
 
 class Optimizers(Component):
-    """The optimizers, their schedules and the scaler. An optimizer whose entry is None is left as it is."""
+    """The optimizers, their schedules and the scaler. An entry that is None, or of another kind, is passed over."""
 
     name = "optimizer options"
 
@@ -174,7 +174,7 @@ class Optimizers(Component):
 
     def restore(self, run: Run, state: State) -> None:
         for group, optimizer, saved in zip(run.parts.groups, state["optimizers"], state["run"]["groups"], strict=False):
-            if optimizer is not None:
+            if optimizer is not None and saved["optimizer"] == type(group.optimizer).__name__:
                 _regroup(group, saved, optimizer, run.parts.objective)
                 load_optimizer(group.optimizer, optimizer)
                 group.load_state_dict(saved)
@@ -210,6 +210,7 @@ class StateDicts(Component):
 
     def capture(self, run: Run, state: State) -> None:
         own = state["run"]["parts"] = {name: part.state_dict() for name, part in run.parts.stateful.items()}
+        state["run"]["averages"] = [name for name, part in run.parts.stateful.items() if part.is_an_average]
         state["run"]["on_device"] = {name: _on_device(own[name]) for name in own if run.parts.hardware.accelerators}
 
     def restore(self, run: Run, state: State) -> None:
@@ -217,6 +218,7 @@ class StateDicts(Component):
             if name in state["run"]["parts"]:
                 flags = state["run"].get("on_device", {}).get(name, ())
                 part.load_state_dict(_placed(state["run"]["parts"][name], flags, run.parts.hardware.device))
+        forget_later_averages(run.parts, state["run"]["parts"])
 
 
 class TrainingWeights(Component):
@@ -261,6 +263,21 @@ COMPONENTS = (
     TrainingWeights(),
     Data(),
 )
+
+
+def forget_later_averages(parts: Parts, known: Collection[str]) -> None:
+    """Empty the averages of weights that are not among the parts of an earlier state: a later load added them."""
+    for name, part in parts.stateful.items():
+        if part.is_an_average and name not in known:
+            part.load_state_dict({})
+
+
+def other_optimizer(parts: Parts, state: State) -> str:
+    """In words, if the state was trained by another kind of optimizer than the trainer has now; else ""."""
+    for group, saved in zip(parts.groups, state["run"]["groups"], strict=False):
+        if saved["optimizer"] != (kind := type(group.optimizer).__name__):
+            return f"it was trained with {saved['optimizer']}, and this trainer has {kind}"
+    return ""
 
 
 def _numbers_in(options: dict[str, Any]) -> dict[str, Any]:

@@ -43,22 +43,24 @@ class HandChanges:
         """Record what has changed since `mark`."""
         parts, before, now = self._engine.parts, self._seen, self._look()
         self._seen = now
-        options, has_other_attributes = parts.objective.attributes.end_users_turn()
+        options, of_passes = parts.objective.attributes.end_users_turn()
         is_alone = parts.hardware.ranks.size == 1
-        if has_other_attributes or (options and not is_alone):  # ranks record the same edits, and may assign apart
+        if of_passes or (options and not is_alone):  # ranks record the same edits, and may assign apart
             self._engine.snapshots.pin_next()
-        options = options if is_alone else {}
+        options, has_others = (options, not all(of_passes)) if is_alone else ({}, False)
         if before is None:
             return
         names = {name for name in now if _differs(before[name], now[name])} if _differs(before, now) else set()
         if parts.hardware.lockstep is not None:  # a write may have left this rank's shard as it was
             names = names.union(*parts.hardware.ranks.gather(names))
-        if not (options or names):
+        if not (options or names or has_others):
             return
         changed = [one for one in _CHANGEABLE if one.name in names]
         edits = {one.name: one.as_edit(parts, before[one.name], now[one.name]) for one in changed}
         values = {name: edit for name, edit in edits.items() if edit is not None}
         others = [name for name in edits if name not in values and not (name in _WITH_LAYERS and "layers" in edits)]
+        if has_others and "layers" not in edits:  # such as a tensor that was assigned
+            others.append("attributes")
         if options:
             values["options"] = options
             self._follow_options({} if "layers" in edits else options)  # those may describe the new layers

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
@@ -12,6 +13,7 @@ from nbtrain._folder import lines
 from nbtrain._folder.lines import Line
 from nbtrain._folder.past.states import Stored
 from nbtrain._folder.saving import Saving
+from nbtrain._state.components import other_optimizer
 from nbtrain._state.snapshots import Snapshot
 from nbtrain.io._finding import model_files, step_of
 from nbtrain.io._ledger import located, run_folder_of, subfolders
@@ -80,7 +82,7 @@ class Reach:
 
     def kept_steps(self, *, on_disk_only: bool = False, with_checkpoints: bool = False) -> list[int]:
         """The steps of the present line's snapshots and stored states."""
-        stored = self.saving.past.on(Line.of(self.engine.journal), [self.saving.files.path])
+        stored = self._stored(Line.of(self.engine.journal))
         snapshots = [] if on_disk_only else [s.step for s in self.engine.snapshots.kept if not s.is_before_spike]
         files = self._files(Line.of(self.engine.journal), everywhere=False) if with_checkpoints else []
         return sorted(
@@ -112,25 +114,36 @@ class Reach:
     def _files(self, line: Line, *, everywhere: bool) -> list[tuple[int, Path | Stored]]:
         """The stored states of the line and the checkpoints that may lie on it, with their steps, the latest first."""
         files = self.saving.files
-        paths, homes = set(model_files(files.path)), [files.path]
+        paths = set(model_files(files.path))
         if everywhere:
-            named = [Path(e.detail["path"]).absolute() for e in line.history.events if e.kind in ("save", "load")]
+            named = (Path(name).absolute() for name in _named_files(line))
             paths |= {path for folder in subfolders(files.path) for path in model_files(folder)}
-            paths |= {path for path in (*files.former_files(), *map(located, set(named))) if path.is_file()}
-            homes += [*files.former_folders(), *map(run_folder_of, named)]
+            paths |= {path for path in (*files.former_files(), *map(located, named)) if path.is_file()}
         ranked: list[tuple[int, Path | Stored]] = []
         for path in sorted(paths, key=lambda path: (path.name.startswith("checkpoint"), path)):
             with contextlib.suppress(CheckpointError):
                 ranked.append((step_of(path), path))
         # A stored state is from just before the next step, so it is later than a checkpoint of the same step.
-        ranked += [(one.step, one) for one in self.saving.past.on(line, homes)]
+        ranked += [(one.step, one) for one in self._stored(line)]
         return sorted(ranked, key=lambda entry: entry[0])[::-1]
+
+    def _stored(self, line: Line) -> list[Stored]:
+        """The line's stored states, in the run's folder and in all that the run has been in."""
+        one_of_each_folder = {os.path.dirname(name): name for name in _named_files(line)}.values()
+        named = [run_folder_of(Path(name).absolute()) for name in one_of_each_folder]
+        return self.saving.past.on(line, [self.saving.files.path, *self.saving.files.former_folders(), *named])
 
     def read(self, path: Path) -> Snapshot:
         return lines.read_snapshot(path, self.engine.snapshots.base_weights)
 
-    def check_fit(self, snapshot: Snapshot, action: str) -> None:
+    def check_fit(self, snapshot: Snapshot, action: str, *, only_looks: bool = False) -> None:
+        if not only_looks and (cause := other_optimizer(self.engine.parts, snapshot.state)):
+            raise ConfigError(f"Cannot {action}: {cause}. Build the trainer as it was then, or load a checkpoint.")
         if snapshot.structure is None or not snapshot.structure.can_be_put:
             problems = match_weights(self.engine.parts.objective.model, snapshot.state["model"]).problems
             if differences := problems.replace("the file", f"step {snapshot.step}"):
                 raise ConfigError(f"Cannot {action}: the model's layers have changed since. {differences}")
+
+
+def _named_files(line: Line) -> set[str]:
+    return {event.detail["path"] for event in line.history.events if event.kind in ("save", "load")}

@@ -69,7 +69,7 @@ class Regainer:
     def _regain(self, line: Line, snapshots: list[Snapshot], here: Snapshot) -> bool:
         """By a replay, or from another file. Returns whether the best model is lost."""
         step, last = self.engine.loop.progress.best_step, self.engine.loop.last
-        then = line.before_changes_at(step)
+        then = line.before_changes_at(step, self.engine.loop.progress.best_changes)
         self.saving.best.forget()
         if start := self.travel.reach.start_for(then, step, snapshots):
             try:

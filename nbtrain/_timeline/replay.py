@@ -12,6 +12,7 @@ from nbtrain._driving.engine import Engine
 from nbtrain._errors import some
 from nbtrain._folder.lines import Line
 from nbtrain._loop.journal import RecordedEdit
+from nbtrain._state.components import forget_later_averages, other_optimizer
 from nbtrain._state.snapshots import Snapshot
 from nbtrain._timeline.following import Follower
 
@@ -52,7 +53,8 @@ class Replay:
     def __init__(self, line: Line, start: Snapshot, drift: Drift, engine: Engine, follower: Follower) -> None:
         self._line, self.drift, self._engine, self._follower = line, drift, engine, follower
         self._edits = list(reversed(line.edits[start.edits :]))
-        self._ranks = start.state["run"]["ranks"]
+        self._ranks, self._other_optimizer = start.state["run"]["ranks"], other_optimizer(engine.parts, start.state)
+        self._parts_then = set(start.state["run"]["parts"])
         self.checked = start.step  # the last step whose loss has been compared
         self.difference = ""  # why the step after `checked` could not be made again
         self.is_true = True  # whether the loop stands at a state of the line, though perhaps not at the one wanted
@@ -70,6 +72,7 @@ class Replay:
             if progress.step > self.checked:
                 self._compare(step)
             if self.is_true:
+                forget_later_averages(self._engine.parts, self._parts_then)
                 self._engine.editor.set_early_rates_again(is_replay=True)
                 after_transition()
             while not self.difference and self._edits and self._edits[-1].moves <= progress.moves:
@@ -94,7 +97,7 @@ class Replay:
             return f"it was made by {self._ranks} processes, and a replay needs as many, as inside launch()"
         if self._engine.parts.data.is_missing and not settles:
             return "it trained on data that this trainer has not been given"
-        return ""
+        return self._other_optimizer
 
     def _make(self, edit: RecordedEdit) -> None:
         if edit.kind != "change":

@@ -102,7 +102,7 @@ class Rewinder:
     def rewind(self, target: int | Literal["best"]) -> None:
         loop, now, line = self.engine.loop, self.engine.loop.progress.step, Line.of(self.engine.journal)
         step = self.travel.reach.step_of(target)
-        wanted = line.before_changes_at(step) if target == "best" else line
+        wanted = line.before_changes_at(step, loop.progress.best_changes) if target == "best" else line
         if step == now and len(wanted.edits) == len(line.edits):
             return
         self.saving.best.write_together()
@@ -222,7 +222,8 @@ class Rewinder:
     def _change_lines(self, kind: str, line: Line, step: int, go: Callable[[], Arrival], to: Branch | None) -> None:
         """`go` brings the run in memory from the end of `line` to the new one."""
         loop, files, parts = self.engine.loop, self.saving.files, self.engine.parts
-        files.catch_up()
+        with self.engine.ranks.together():
+            files.catch_up()
         end_file = self.saving.save_end_of_line()
         end, home, there = self.engine.snapshots.hold(), files.path, self.branches[to] if to else None
         summary = files.exporter.summary(line.history, loop.progress)

@@ -48,6 +48,9 @@ class Tour:
         self._first = min(line.history.steps("train/loss")[:1] or [end.step + 1]) - 1
         self._end, self._is_doubtful = end, False  # the replay began from a state whose layers may have been others
         self._replay: Replay | None = None
+        self._lacking: set[str] = (
+            set()
+        )  # the averages of weights that the replay's first state has, and the trainer not
         self.drift = travel.no_drift()  # of the replay that has drifted most
 
     def go(self, step: int, action: str, *, start: Snapshot | None = None) -> None:
@@ -62,10 +65,14 @@ class Tour:
             start = self._start_for(step)
         if start is not None:
             self._replay = None
-            reach.check_fit(start, action)
+            reach.check_fit(start, action, only_looks=True)
             self._replay, self._is_doubtful = travel.begin(self.line, start), self._has_unknown_layers(start)
+            self._lacking = set(start.state["run"].get("averages", ())) - self._engine.parts.stateful.keys()
         if self._replay is None:
             raise reach.out_of_reach(action, step, self.line)
+        is_averaged = start is not None and start.step == step and "training_weights" in start.state["run"]
+        if self._lacking and not is_averaged:  # a checkpoint holds the averages in place of the weights
+            raise ConfigError(f"Cannot {action}: it was scored with {min(self._lacking)}, which this trainer lacks.")
         if not self._replay.difference:
             travel.go_on(self._replay, step, keeps_best=False, settles=False)
         if self._replay.difference and not self._replay.is_true and not self._is_doubtful:
@@ -111,10 +118,11 @@ class Tour:
     def _may_have_moved_on(self, state: Snapshot) -> bool:
         """Whether a hook or a knob may have changed the model between the step's evaluation and this state."""
         parts, progress = self._engine.parts, state.state["run"]["progress"]
-        if progress["phase"] == "closing" or progress["batch"]:
-            return False
+        is_within_epoch = progress["phase"] == "closing" or progress["batch"]
         edits = (edit for edit in self.line.edits[: state.edits] if edit.step == state.step)
         has_turned = any(name in parts.knobs for edit in edits for name in edit.values)
+        if is_within_epoch:
+            return has_turned and progress["evaluated_at"] == state.step
         return has_turned or any(parts.listeners[hook] for hook in _AFTER_EVALUATION)
 
 

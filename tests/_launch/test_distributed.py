@@ -57,7 +57,7 @@ def test_numbers_decisions_and_resumes_with_a_launcher_of_coquis_kind(script, ch
 def test_a_sharded_model_trains_as_a_whole_one_does(size):
     commands = [[TESTS / "support/two_ranks_sharded.py", f"--rank={rank}", "--group_id=test"] for rank in range(size)]
     run_together(commands, WORLD_SIZE=str(size), GLOO_SOCKET_IFNAME="lo")
-    assert [len(json.loads(Path(f"passed-{rank}.json").read_text())) for rank in range(size)] == [16] * size
+    assert [len(json.loads(Path(f"passed-{rank}.json").read_text())) for rank in range(size)] == [17] * size
 
 
 def test_a_sharded_launch_ends_when_one_rank_fails_inside_a_pass_and_goes_on_from_its_checkpoint():

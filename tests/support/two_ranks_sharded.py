@@ -5,6 +5,7 @@ import itertools
 import os
 import signal
 import time
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -325,6 +326,26 @@ def check_a_full_disk_at_the_best_model_ends_the_call_on_all_ranks():
         assert trainer.total_steps_done == (3 if callbacks else 5)
         trainer.step(2)
         assert torch.load(trainer.output_path / "best_model.pth.tar")["step"] == trainer.total_steps_done
+
+
+def check_a_full_disk_between_calls_is_raised_on_all_ranks():
+    full = mock.patch("nbtrain.io._writing.synced", side_effect=OSError(28, "No space"))
+    with mock.patch.object(keeping, "_BEST_SECONDS", 1e6):
+        (trainer := improving(batch_size=2)).step(), trainer.step()  # the second best model waits
+        with full, pytest.raises(CheckpointError, match="No space"):
+            trainer.fit(1)
+    trainer.step(2), trainer.save()
+    then = weights(trainer)
+    with full, pytest.raises(CheckpointError, match="No space"):
+        trainer.rewind(2)
+    assert_equal(weights(trainer), then)
+    trainer.load()
+    with mock.patch.object(Path, "write_bytes", side_effect=OSError(28, "No space")):
+        for call in (trainer.save, trainer.step):
+            with pytest.raises(CheckpointError, match="No space"):
+                call()
+    trainer.rewind(2)
+    assert trainer.total_steps_done == 2 and trainer.save().exists()
 
 
 def check_a_nan_is_saved_while_a_best_model_waits_for_a_slow_disk():

@@ -14,6 +14,7 @@ from nbtrain._errors import CheckpointError
 from nbtrain._folder.base import frozen_weights
 from nbtrain._folder.past import states
 from nbtrain._internals import version_of
+from nbtrain._nested import uncompiled, unwrap
 from nbtrain._scratch import is_plain
 from nbtrain._state.snapshots import Snapshot
 from nbtrain.io._finding import model_files
@@ -42,14 +43,22 @@ class FrozenWeights:
         return {name: one for name, one in live.items() if name in copies and self._of_copies.get(copies[name]) == one}
 
     def _live(self, weights: Mapping[str, Any]) -> Digests:
+        stepped, step = self._stepped(), self._engine.loop.progress.step
         for name, tensor in weights.items():
             if not torch.is_tensor(tensor):
                 continue
             sample = tensor.reshape(-1)[:: tensor.numel() // _SAMPLED + 1].tolist() if is_plain(tensor) else None
-            sign = (0 if tensor.is_inference() else version_of(tensor), repr(sample))
+            sign = (0 if tensor.is_inference() else version_of(tensor), repr(sample), name in stepped and step)
             if self._of_live.get(name, (None,))[0] != sign:
                 self._of_live[name] = sign, digests({name: tensor}).get(name)
         return {name: digest for name in weights if (digest := self._of_live.get(name, (None, None))[1])}
+
+    def _stepped(self) -> set[str]:
+        """The weights that train, or have. A fused update raises no version, and may miss the sampled values."""
+        parts = self._engine.parts
+        known = {parameter for group in parts.groups for parameter in getattr(group.optimizer, "state", None) or ()}
+        named = unwrap(parts.objective.model).named_parameters(remove_duplicate=False)
+        return {uncompiled(name) for name, parameter in named if parameter.requires_grad or parameter in known}
 
     def listed_in(self, path: Path) -> Digests:
         """Those that a state's file has left out, or that a file of frozen weights holds."""
