@@ -136,6 +136,15 @@ class Stateful:
         start = getattr(part, "on_train_step_start", None)
         self.acts_before_steps = start is not None and not hasattr(start, "_does_nothing")
 
+    @property
+    def can_be_emptied(self) -> bool:
+        """Only of our own callbacks is it known that an empty state starts them afresh."""
+        return bool(self._part.load_state_dict.__module__.startswith("nbtrain."))
+
+    def empty(self) -> None:
+        if self.can_be_emptied:
+            self.load_state_dict({})
+
     def state_dict(self) -> Any:
         return self._part.state_dict(**self._options())
 

@@ -1,7 +1,7 @@
 """The kinds of state that a run has. To add one, write a `Component` and list it in `COMPONENTS`."""
 
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -161,7 +161,7 @@ class Modes(Component):
 
 
 class Optimizers(Component):
-    """The optimizers, their schedules and the scaler. An entry that is None, or of another kind, is passed over."""
+    """The optimizers, their schedules and the scaler. An optimizer whose entry is None is left as it is."""
 
     name = "optimizer options"
 
@@ -174,7 +174,9 @@ class Optimizers(Component):
 
     def restore(self, run: Run, state: State) -> None:
         for group, optimizer, saved in zip(run.parts.groups, state["optimizers"], state["run"]["groups"], strict=False):
-            if optimizer is not None and saved["optimizer"] == type(group.optimizer).__name__:
+            if optimizer is not None and _is_other_kind(group, saved):
+                group.optimizer.state.clear()
+            elif optimizer is not None:
                 _regroup(group, saved, optimizer, run.parts.objective)
                 load_optimizer(group.optimizer, optimizer)
                 group.load_state_dict(saved)
@@ -210,7 +212,7 @@ class StateDicts(Component):
 
     def capture(self, run: Run, state: State) -> None:
         own = state["run"]["parts"] = {name: part.state_dict() for name, part in run.parts.stateful.items()}
-        state["run"]["averages"] = [name for name, part in run.parts.stateful.items() if part.is_an_average]
+        state["run"]["averages"] = averaging(run.parts)
         state["run"]["on_device"] = {name: _on_device(own[name]) for name in own if run.parts.hardware.accelerators}
 
     def restore(self, run: Run, state: State) -> None:
@@ -218,15 +220,17 @@ class StateDicts(Component):
             if name in state["run"]["parts"]:
                 flags = state["run"].get("on_device", {}).get(name, ())
                 part.load_state_dict(_placed(state["run"]["parts"][name], flags, run.parts.hardware.device))
-        forget_later_averages(run.parts, state["run"]["parts"])
+        for name in later_averages(run.parts, state):
+            run.parts.stateful[name].empty()
 
 
 class TrainingWeights(Component):
     """The training weights of an optimizer with modes. They go back after `EMA` has taken its averages out."""
 
     def restore(self, run: Run, state: State) -> None:
-        for number, (group, optimizer) in enumerate(zip(run.parts.groups, state["optimizers"], strict=False)):
-            if optimizer is not None:
+        entries = zip(run.parts.groups, state["optimizers"], state["run"]["groups"], strict=False)
+        for number, (group, optimizer, saved) in enumerate(entries):
+            if optimizer is not None and not _is_other_kind(group, saved):
                 switching.resume_training(group, state["run"].get("training_weights", {}).get(number))
 
 
@@ -265,19 +269,27 @@ COMPONENTS = (
 )
 
 
-def forget_later_averages(parts: Parts, known: Collection[str]) -> None:
-    """Empty the averages of weights that are not among the parts of an earlier state: a later load added them."""
-    for name, part in parts.stateful.items():
-        if part.is_an_average and name not in known:
-            part.load_state_dict({})
+def averaging(parts: Parts) -> list[str]:
+    """The callbacks and optimizers that have weights of their own for evaluation."""
+    optimizers = [type(group.optimizer).__name__ for group in switching.with_modes(parts.groups)]
+    return [name for name, part in parts.stateful.items() if part.is_an_average] + optimizers
+
+
+def later_averages(parts: Parts, state: State) -> list[str]:
+    """The callbacks that average weights, and that the run did not have in this state: a later load has added them."""
+    return [name for name, part in parts.stateful.items() if part.is_an_average and name not in state["run"]["parts"]]
 
 
 def other_optimizer(parts: Parts, state: State) -> str:
     """In words, if the state was trained by another kind of optimizer than the trainer has now; else ""."""
     for group, saved in zip(parts.groups, state["run"]["groups"], strict=False):
-        if saved["optimizer"] != (kind := type(group.optimizer).__name__):
-            return f"it was trained with {saved['optimizer']}, and this trainer has {kind}"
+        if _is_other_kind(group, saved):
+            return f"it was trained with {saved['optimizer']}, and this trainer has {type(group.optimizer).__name__}"
     return ""
+
+
+def _is_other_kind(group: Group, saved: Mapping[str, Any]) -> bool:
+    return bool(saved["optimizer"] != type(group.optimizer).__name__)
 
 
 def _numbers_in(options: dict[str, Any]) -> dict[str, Any]:

@@ -53,14 +53,14 @@ class HandChanges:
         names = {name for name in now if _differs(before[name], now[name])} if _differs(before, now) else set()
         if parts.hardware.lockstep is not None:  # a write may have left this rank's shard as it was
             names = names.union(*parts.hardware.ranks.gather(names))
-        if not (options or names or has_others):
+        if not (options or names):
+            if has_others:  # a tensor was assigned, or written by a pass of the user's: only a replay can tell
+                self._engine.journal.record_edit(self._engine.loop.progress, "change", {"others": [], "token": ""})
             return
         changed = [one for one in _CHANGEABLE if one.name in names]
         edits = {one.name: one.as_edit(parts, before[one.name], now[one.name]) for one in changed}
         values = {name: edit for name, edit in edits.items() if edit is not None}
         others = [name for name in edits if name not in values and not (name in _WITH_LAYERS and "layers" in edits)]
-        if has_others and "layers" not in edits:  # such as a tensor that was assigned
-            others.append("attributes")
         if options:
             values["options"] = options
             self._follow_options({} if "layers" in edits else options)  # those may describe the new layers

@@ -24,6 +24,7 @@ from nbtrain._history import History
 from nbtrain._shards import refusal
 from nbtrain._state import optimizer_state, outline
 from nbtrain._state.capturing import preserved, state_in
+from nbtrain._state.components import later_averages
 from nbtrain._step import switching
 from nbtrain._timeline.hand_changes import HandChanges
 from nbtrain.io._classic import set_reduction_factor
@@ -96,7 +97,8 @@ class Loader:
         self._engine.snapshots.start_over([s for s in shared if s.step < loop.progress.step], pins_next=True)
         loop.journal.become(resumed.line.history, resumed.line.edits)
         self._choose_folder(saved, resumed.line, is_own, same_folder)
-        loop.journal.event(loop.progress.step, "load", path=shown(saved.path))
+        added = later_averages(builder.parts, {"run": saved.own}) if saved.own else []
+        loop.journal.event(loop.progress.step, "load", path=shown(saved.path), **({"added": added} if added else {}))
         return resumed.notes
 
     def _built_config(self) -> TrainerConfig:

@@ -136,8 +136,8 @@ class Reach:
     def read(self, path: Path) -> Snapshot:
         return lines.read_snapshot(path, self.engine.snapshots.base_weights)
 
-    def check_fit(self, snapshot: Snapshot, action: str, *, only_looks: bool = False) -> None:
-        if not only_looks and (cause := other_optimizer(self.engine.parts, snapshot.state)):
+    def check_fit(self, snapshot: Snapshot, action: str, *, with_any_optimizer: bool = False) -> None:
+        if not with_any_optimizer and (cause := other_optimizer(self.engine.parts, snapshot.state)):
             raise ConfigError(f"Cannot {action}: {cause}. Build the trainer as it was then, or load a checkpoint.")
         if snapshot.structure is None or not snapshot.structure.can_be_put:
             problems = match_weights(self.engine.parts.objective.model, snapshot.state["model"]).problems

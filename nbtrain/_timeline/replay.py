@@ -12,7 +12,7 @@ from nbtrain._driving.engine import Engine
 from nbtrain._errors import some
 from nbtrain._folder.lines import Line
 from nbtrain._loop.journal import RecordedEdit
-from nbtrain._state.components import forget_later_averages, other_optimizer
+from nbtrain._state.components import later_averages, other_optimizer
 from nbtrain._state.snapshots import Snapshot
 from nbtrain._timeline.following import Follower
 
@@ -54,7 +54,10 @@ class Replay:
         self._line, self.drift, self._engine, self._follower = line, drift, engine, follower
         self._edits = list(reversed(line.edits[start.edits :]))
         self._ranks, self._other_optimizer = start.state["run"]["ranks"], other_optimizer(engine.parts, start.state)
-        self._parts_then = set(start.state["run"]["parts"])
+        loads = (event for event in reversed(line.history.events) if event.kind == "load" and event.step >= start.step)
+        added = {name: event.step for event in loads for name in event.detail.get("added", ())}
+        # Each average that the first state lacks, with the last step that was made without it.
+        self.later_averages = {name: added.get(name, math.inf) for name in later_averages(engine.parts, start.state)}
         self.checked = start.step  # the last step whose loss has been compared
         self.difference = ""  # why the step after `checked` could not be made again
         self.is_true = True  # whether the loop stands at a state of the line, though perhaps not at the one wanted
@@ -72,7 +75,8 @@ class Replay:
             if progress.step > self.checked:
                 self._compare(step)
             if self.is_true:
-                forget_later_averages(self._engine.parts, self._parts_then)
+                for name in (name for name, last in self.later_averages.items() if progress.step <= last):
+                    self._engine.parts.stateful[name].empty()
                 self._engine.editor.set_early_rates_again(is_replay=True)
                 after_transition()
             while not self.difference and self._edits and self._edits[-1].moves <= progress.moves:

@@ -18,6 +18,7 @@ from nbtrain._folder.lines import Line
 from nbtrain._folder.saving import Saving
 from nbtrain._history import History
 from nbtrain._loop.journal import RecordedEdit
+from nbtrain._state.components import other_optimizer
 from nbtrain._state.snapshots import Snapshot
 from nbtrain._timeline.hand_changes import HandChanges
 from nbtrain._timeline.regaining import Regainer
@@ -109,7 +110,9 @@ class Rewinder:
         start = self.travel.reach.start_for(wanted, step, self.engine.snapshots.kept) if 0 <= step <= now else None
         if start is None:
             raise self.travel.reach.out_of_reach(f"rewind to step {step}", step, line)
-        self.travel.reach.check_fit(start, f"rewind to step {step}")
+        # Another kind of optimizer can start afresh there, but makes no step again, and its schedule cannot go back.
+        may_restart = start.step == step and not any(group.scheduler for group in self.engine.parts.groups)
+        self.travel.reach.check_fit(start, f"rewind to step {step}", with_any_optimizer=may_restart)
         goal, is_open, replays = loop.progress.goal, loop.progress.goal_open, list[Replay]()
         before = self.engine.parts.settings, self.engine.builder.structure, self._assigned_values(line)
 
@@ -131,6 +134,9 @@ class Rewinder:
 
         self._change_lines("rewind", line, step, go, None)
         self._tell_of(replays[0], line.edits[kept_edits:], before)
+        if cause := other_optimizer(self.engine.parts, start.state):
+            self.engine.snapshots.pin_next()
+            self.engine.notices.say(f"The optimizer starts afresh at step {step}, since {cause}.")
         if target == "best" and loop.progress.best_terms and self.rescoring.bring_up_to_date():
             self.saving.end()
 

@@ -17,6 +17,7 @@ from nbtrain._hardware import devices
 from nbtrain._internals import version_of
 from nbtrain._scratch import is_plain
 from nbtrain._state.capturing import preserved
+from nbtrain._state.components import averaging
 from nbtrain._state.snapshots import Snapshot
 from nbtrain._step.explaining import release_last_failure
 from nbtrain._timeline.replay import Drift, Replay
@@ -65,14 +66,17 @@ class Tour:
             start = self._start_for(step)
         if start is not None:
             self._replay = None
-            reach.check_fit(start, action, only_looks=True)
+            reach.check_fit(start, action, with_any_optimizer=True)
             self._replay, self._is_doubtful = travel.begin(self.line, start), self._has_unknown_layers(start)
-            self._lacking = set(start.state["run"].get("averages", ())) - self._engine.parts.stateful.keys()
+            self._lacking = set(start.state["run"].get("averages", ())) - set(averaging(self._engine.parts))
         if self._replay is None:
             raise reach.out_of_reach(action, step, self.line)
         is_averaged = start is not None and start.step == step and "training_weights" in start.state["run"]
         if self._lacking and not is_averaged:  # a checkpoint holds the averages in place of the weights
             raise ConfigError(f"Cannot {action}: it was scored with {min(self._lacking)}, which this trainer lacks.")
+        stateful = self._engine.parts.stateful
+        if later := [name for name in self._replay.later_averages if not stateful[name].can_be_emptied]:
+            raise ConfigError(f"Cannot {action} with {later[0]}, since the run did not have that callback then.")
         if not self._replay.difference:
             travel.go_on(self._replay, step, keeps_best=False, settles=False)
         if self._replay.difference and not self._replay.is_true and not self._is_doubtful:

@@ -1,5 +1,7 @@
 """The past of a run whose trainer, model or folder has changed since."""
 
+import contextlib
+
 import pytest
 import torch
 from torch import nn
@@ -40,6 +42,61 @@ def test_steps_of_another_optimizer_can_be_looked_at_and_are_not_made_again():
     with pytest.raises(ConfigError, match="trained with SGD, and this trainer has Adam"):
         trainer.rewind(3)
     trainer.rewind(11)
+    trainer.rewind("best")
+    assert trainer.eval()["loss"] == pytest.approx(trainer.best_loss) and not trainer.optimizer.state
+    trainer.step(3)
+    trainer.rewind(-1)
+
+
+def test_a_replay_across_the_load_that_added_an_average_begins_it_there():
+    make(keep_past_mb=0).fit(1)
+    (first := make(callbacks=[EMA(0.9)])).load()
+    first.fit(2)
+    (trainer := make(callbacks=[EMA(0.9)])).load()
+    (trainer.output_path / "best_model.pth.tar").unlink()
+    with trainer.at(10):
+        assert trainer.eval()["loss"] == pytest.approx(first.history["eval/loss"][1])
+
+
+class OwnAverage:
+    count = 0
+
+    def applied(self, trainer):
+        return contextlib.nullcontext()
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+def test_an_average_of_the_users_can_be_added_at_a_load_and_is_refused_for_earlier_steps():
+    make().fit(1)
+    (trainer := make(callbacks=[OwnAverage()])).load()
+    trainer.fit(1)
+    with pytest.raises(ConfigError, match="did not have that callback then"), trainer.at(3):
+        pass
+    with trainer.at(7):
+        assert trainer.total_steps_done == 7
+
+
+class Remembering(nn.Linear):
+    def sample(self):
+        self.sampled = torch.rand(3)
+
+
+def test_a_tensor_that_the_users_own_pass_writes_blocks_no_replay_and_drops_no_waiting_edit():
+    first = make(lambda _: Remembering(4, 3))
+    first.fit(steps=2), first.step(2), first.set(lr=0.5)
+    (trainer := make(lambda _: Remembering(4, 3))).load(first.output_path)
+    for _ in range(4):
+        trainer.model.sample()
+        trainer.step()
+    assert trainer.history["lr"][-1] == 0.5
+    del trainer._engine.snapshots.kept[1:]
+    trainer.rewind(5)
+    assert trainer.total_steps_done == 5
 
 
 @pytest.mark.parametrize("is_normed", [False, True])
