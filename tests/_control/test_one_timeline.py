@@ -230,11 +230,13 @@ def test_any_mix_of_calls_equals_one_fit(seed):
     [(100, {}), (101, {"grad_accum_steps": 2}), (102, {"precision": "bf16"})],
     ids=["plain", "accumulated", "bf16"],
 )
+@pytest.mark.slow
 def test_for_every_recipe(kind, seed, settings):
     check(seed + 10 * list(KINDS).index(kind), kind, **settings)
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("NBTRAIN_WALKS", 20))))
+@pytest.mark.slow
 def test_with_edits_of_the_data_and_of_rates_by_submodule(seed):
     kind = ["supervised", "fine-tuning", "function"][seed % 3]
     check(1000 + seed, kind, edits_more=True, model=plain_net, eval_batch_size=8, epochs=9)

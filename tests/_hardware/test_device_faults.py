@@ -62,6 +62,7 @@ def token_data():
 
 @pytest.mark.parametrize("way", ["loss", "own step", "accumulated", "evaluation", "compiled"])
 @pytest.mark.parametrize(("column", "value"), [(0, 50), (0, -1), (1, 21), (1, 100), (1, -1)])
+@pytest.mark.slow
 def test_a_bad_id_or_label_in_a_late_batch_does_not_reach_the_device(device, way, column, value):
     good, bad = token_data(), token_data()
     bad[column][90, 3] = value
