@@ -17,8 +17,8 @@ from nbtrain._step.groups import Group, alternate
 from nbtrain._step.objective import Objective
 from nbtrain.optim._submodules import submodules_of
 
-# Each keeps a state of its parameter's shape, so the state can be cut as the weights are.
 _INTO_THE_MODEL = "Make its parameters part of the model, and compute the loss in the model's forward."
+# Each keeps a state of its parameter's shape, so the state can be cut as the weights are.
 _ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta")
 
 
@@ -43,11 +43,11 @@ def check_update(parts: Parts) -> None:
 
 def refuse_for_shards(parts: Parts) -> None:
     objective, groups, settings = parts.objective, parts.groups, parts.settings
-    trained = {parameter for group in groups for parameter in group.parameters if parameter.requires_grad}
     if units_of(objective.criteria()):
         raise ConfigError(f"nbtrain cannot train with a loss that is under fully_shard. {_INTO_THE_MODEL}")
     if parts.hardware.lockstep is None:
         return
+    trained = {parameter for group in groups for parameter in group.parameters if parameter.requires_grad}
     if any(p in trained and not is_shard(p) for loss in objective.criteria() for p in loss.parameters()):
         raise refusal("Training the parameters of a loss", _INTO_THE_MODEL)
     if objective.precision.scaler is not None:

@@ -13,6 +13,7 @@ from nbtrain._build.settings import OF_THE_LINE
 from nbtrain._compat.huggingface import merged_adapters, put_merged_adapters
 from nbtrain._loop.loop import Loop
 from nbtrain._nested import deep_copy, map_tensors, uncompiled, unwrap
+from nbtrain._state.differences import averaging, is_other_kind, later_averages
 from nbtrain._step import switching
 from nbtrain._step.groups import Group
 from nbtrain._step.objective import Objective
@@ -174,7 +175,7 @@ class Optimizers(Component):
 
     def restore(self, run: Run, state: State) -> None:
         for group, optimizer, saved in zip(run.parts.groups, state["optimizers"], state["run"]["groups"], strict=False):
-            if optimizer is not None and _is_other_kind(group, saved):
+            if optimizer is not None and is_other_kind(group, saved):
                 group.optimizer.state.clear()
             elif optimizer is not None:
                 _regroup(group, saved, optimizer, run.parts.objective)
@@ -230,7 +231,7 @@ class TrainingWeights(Component):
     def restore(self, run: Run, state: State) -> None:
         entries = zip(run.parts.groups, state["optimizers"], state["run"]["groups"], strict=False)
         for number, (group, optimizer, saved) in enumerate(entries):
-            if optimizer is not None and not _is_other_kind(group, saved):
+            if optimizer is not None and not is_other_kind(group, saved):
                 switching.resume_training(group, state["run"].get("training_weights", {}).get(number))
 
 
@@ -267,29 +268,6 @@ COMPONENTS = (
     TrainingWeights(),
     Data(),
 )
-
-
-def averaging(parts: Parts) -> list[str]:
-    """The callbacks and optimizers that have weights of their own for evaluation."""
-    optimizers = [type(group.optimizer).__name__ for group in switching.with_modes(parts.groups)]
-    return [name for name, part in parts.stateful.items() if part.is_an_average] + optimizers
-
-
-def later_averages(parts: Parts, state: State) -> list[str]:
-    """The callbacks that average weights, and that the run did not have in this state: a later load has added them."""
-    return [name for name, part in parts.stateful.items() if part.is_an_average and name not in state["run"]["parts"]]
-
-
-def other_optimizer(parts: Parts, state: State) -> str:
-    """In words, if the state was trained by another kind of optimizer than the trainer has now; else ""."""
-    for group, saved in zip(parts.groups, state["run"]["groups"], strict=False):
-        if _is_other_kind(group, saved):
-            return f"it was trained with {saved['optimizer']}, and this trainer has {type(group.optimizer).__name__}"
-    return ""
-
-
-def _is_other_kind(group: Group, saved: Mapping[str, Any]) -> bool:
-    return bool(saved["optimizer"] != type(group.optimizer).__name__)
 
 
 def _numbers_in(options: dict[str, Any]) -> dict[str, Any]:

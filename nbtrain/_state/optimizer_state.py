@@ -11,6 +11,7 @@ from nbtrain._config.values import jsonable
 from nbtrain._loop.loop import Loop
 from nbtrain._loop.progress import Progress
 from nbtrain._state.capturing import State, restore
+from nbtrain._state.differences import is_other_kind
 from nbtrain._step.groups import Group
 from nbtrain._step.placing_state import load_optimizer
 from nbtrain.io._format import Saved
@@ -27,7 +28,8 @@ def resume(parts: Parts, loop: Loop, state: State, given: Arguments, overruled: 
     optimizers = list(state["optimizers"])
     restarted: dict[Group, list[dict[str, Any]]] = {}  # those whose schedule is not the saved one
     for index, (group, saved) in enumerate(zip(parts.groups, saved_groups, strict=True)):
-        if saved["optimizer"] != (kind := type(group.optimizer).__name__):
+        if is_other_kind(group, saved):
+            kind = type(group.optimizer).__name__
             notes.append(f"The saved {saved['optimizer']} state is unused: {kind} starts afresh.")
             optimizers[index], saved["defaults"] = None, group.built.defaults
         # A schedule by name keeps its saved length, whatever `epochs` now is.

@@ -24,7 +24,7 @@ from nbtrain._history import History
 from nbtrain._shards import refusal
 from nbtrain._state import optimizer_state, outline
 from nbtrain._state.capturing import preserved, state_in
-from nbtrain._state.components import later_averages
+from nbtrain._state.differences import later_averages
 from nbtrain._step import switching
 from nbtrain._timeline.hand_changes import HandChanges
 from nbtrain.io._classic import set_reduction_factor

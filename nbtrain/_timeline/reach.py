@@ -13,7 +13,7 @@ from nbtrain._folder import lines
 from nbtrain._folder.lines import Line
 from nbtrain._folder.past.states import Stored
 from nbtrain._folder.saving import Saving
-from nbtrain._state.components import other_optimizer
+from nbtrain._state.differences import other_optimizer
 from nbtrain._state.snapshots import Snapshot
 from nbtrain.io._finding import model_files, step_of
 from nbtrain.io._ledger import located, run_folder_of, subfolders

@@ -12,7 +12,7 @@ from nbtrain._driving.engine import Engine
 from nbtrain._errors import some
 from nbtrain._folder.lines import Line
 from nbtrain._loop.journal import RecordedEdit
-from nbtrain._state.components import later_averages, other_optimizer
+from nbtrain._state.differences import later_averages, other_optimizer
 from nbtrain._state.snapshots import Snapshot
 from nbtrain._timeline.following import Follower
 

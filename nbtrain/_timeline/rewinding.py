@@ -18,7 +18,7 @@ from nbtrain._folder.lines import Line
 from nbtrain._folder.saving import Saving
 from nbtrain._history import History
 from nbtrain._loop.journal import RecordedEdit
-from nbtrain._state.components import other_optimizer
+from nbtrain._state.differences import other_optimizer
 from nbtrain._state.snapshots import Snapshot
 from nbtrain._timeline.hand_changes import HandChanges
 from nbtrain._timeline.regaining import Regainer

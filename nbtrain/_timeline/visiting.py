@@ -17,7 +17,7 @@ from nbtrain._hardware import devices
 from nbtrain._internals import version_of
 from nbtrain._scratch import is_plain
 from nbtrain._state.capturing import preserved
-from nbtrain._state.components import averaging
+from nbtrain._state.differences import averaging
 from nbtrain._state.snapshots import Snapshot
 from nbtrain._step.explaining import release_last_failure
 from nbtrain._timeline.replay import Drift, Replay
@@ -49,9 +49,7 @@ class Tour:
         self._first = min(line.history.steps("train/loss")[:1] or [end.step + 1]) - 1
         self._end, self._is_doubtful = end, False  # the replay began from a state whose layers may have been others
         self._replay: Replay | None = None
-        self._lacking: set[str] = (
-            set()
-        )  # the averages of weights that the replay's first state has, and the trainer not
+        self._lacking: set[str] = set()  # averages that the replay's first state has, and the trainer lacks
         self.drift = travel.no_drift()  # of the replay that has drifted most
 
     def go(self, step: int, action: str, *, start: Snapshot | None = None) -> None:
